@@ -1,0 +1,1 @@
+"""Levenberg-Marquardt and the other variations on backpropagation, as Optax optimizers."""

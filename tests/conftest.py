@@ -1,0 +1,18 @@
+"""Tests run in 64-bit mode; one that needs it off uses the `x32` fixture."""
+
+import jax
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=8)
+settings.load_profile("seeded")
+
+jax.config.update("jax_enable_x64", True)
+# Most of the suite's time is compilation of tiny programs, where optimisation buys nothing.
+jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def x32():
+    with jax.enable_x64(False):
+        yield
