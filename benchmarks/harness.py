@@ -35,6 +35,26 @@ def command_line(description: str | None, dtype: str | None = None) -> argparse.
     return parser
 
 
+def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
+    """An argument type that refuses zero and below."""
+
+    def positive_number(text: str) -> Any:
+        if not kind(text) > 0:
+            raise ValueError(text)
+        return kind(text)
+
+    return positive_number
+
+
+def require_files(
+    parser: argparse.ArgumentParser, folder: Path | None, names: Sequence[str]
+) -> None:
+    """Ends with a usage error unless the `--data` folder holds these files."""
+    missing = [name for name in names if folder is None or not (folder / name).is_file()]
+    if missing:
+        parser.error(f"--data must name a folder that holds {', '.join(missing)}")
+
+
 def use_dtype(dtype: str) -> None:
     """Makes `dtype` the default, with true products for every solver (no TF32 on a GPU)."""
     jax.config.update("jax_enable_x64", dtype == "float64")
@@ -63,6 +83,9 @@ class Program(NamedTuple):
     run: Callable[..., Any]
     compile_seconds: float
     working_bytes: int
+
+    def costs(self) -> Record:
+        return {"compile_seconds": self.compile_seconds, "working_bytes": self.working_bytes}
 
 
 def compile_program(function: Callable[..., Any], *args: Any, **jit_options: Any) -> Program:
@@ -130,6 +153,9 @@ class Trace:
 
     def best(self) -> float:
         return min(filter(math.isfinite, self.errors), default=math.inf)
+
+    def record(self) -> Record:
+        return {"seconds": self.seconds, "errors": self.errors}
 
 
 def attempt(measure: Callable[..., Record], *args: Any, **kwargs: Any) -> Record:
