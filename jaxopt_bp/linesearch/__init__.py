@@ -1,0 +1,1 @@
+"""Line searches: given a direction, they choose how far to go."""

@@ -1,0 +1,44 @@
+"""The Hessian as a matrix, for methods that factor it."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_bp._checks import check_count
+from jaxopt_bp._trees import PyTree, ravel_real, working_dtype
+from jaxopt_bp.linesearch._vectors import size, widen
+
+_DEFAULT_MEMORY_LIMIT = 2**31
+_MATRICES_HELD = 4  # The Hessian, its eigenvectors, and the eigensolver's workspace.
+_COLUMNS_AT_ONCE = 32  # Each holds its own copy of the loss's intermediate values.
+
+
+def dense_hessian(hessian_times: Callable[[PyTree], PyTree], params: PyTree) -> jax.Array:
+    """The matrix in the coordinates of `ravel_real`."""
+    vector, unravel = ravel_real(widen(params))
+    indices = jnp.arange(vector.size, dtype=jnp.int32)
+
+    def column(index: jax.Array) -> jax.Array:
+        unit = jnp.zeros_like(vector) + (indices == index)
+        return ravel_real(hessian_times(unravel(unit)))[0]
+
+    # Equal batches, since a remainder would be compiled as a second program.
+    batches = max(1, -(-vector.size // _COLUMNS_AT_ONCE))
+    padded = jnp.arange(batches * -(-vector.size // batches), dtype=jnp.int32)
+    columns = jax.lax.map(jax.vmap(column), padded.reshape(batches, -1))
+    return columns.reshape(padded.size, vector.size)[: vector.size]
+
+
+def check_memory(name: str, params: PyTree, memory_limit: int | None, advice: str) -> None:
+    if memory_limit is None:
+        memory_limit = _DEFAULT_MEMORY_LIMIT
+    check_count("memory_limit", memory_limit, least=1)
+    count = size(params)
+    needed = _MATRICES_HELD * count**2 * working_dtype(params).itemsize
+    if needed > memory_limit:
+        raise ValueError(
+            f"{name} would factor a {count:,} × {count:,} Hessian for these {count} parameters, "
+            f"which takes about {needed / 2**30:.3g} GiB; memory_limit is "
+            f"{memory_limit / 2**30:.3g} GiB. {advice}, or raise memory_limit (in bytes)."
+        )
