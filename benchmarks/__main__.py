@@ -40,7 +40,7 @@ def plan(seeds: int, seconds: float, data: Path | None, out: Path) -> list[Job]:
         if task != "burgers"
     ]
     if harness.on_accelerator():
-        # The other peers need tens of seconds for a step at this size, or more than the memory.
+        # These budgets are long, so only the strongest peer of each kind runs.
         solvers = [harness.OURS, "nlls-gram", "lbfgs-30", "adam"]
         single = ["--dtype", "float32", "--marks", "1e-2", "1e-3", "1e-4", "1e-5", "1e-6", "4e-7"]
         finest = ["--width", "40", "--marks", "1e-8", "1e-9", "1e-10", "1e-11", "1e-12"]

@@ -88,6 +88,12 @@ class Program(NamedTuple):
         return {"compile_seconds": self.compile_seconds, "working_bytes": self.working_bytes}
 
 
+def forget_compilations() -> None:
+    """Levels compile times: the first solver loads no libraries, and later ones reuse no traces."""
+    jax.jit(jax.numpy.linalg.cholesky).lower(jax.ShapeDtypeStruct((2, 2), "float32")).compile()
+    jax.clear_caches()
+
+
 def compile_program(function: Callable[..., Any], *args: Any, **jit_options: Any) -> Program:
     """Traces and compiles `function` for `args`, and refuses it if it would not fit in memory."""
     start = time.perf_counter()

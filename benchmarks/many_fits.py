@@ -84,6 +84,7 @@ SOLVERS = {OURS: _ours, "nlls-gram": _nlls_gram, "optimistix": _optimistix, "lbf
 def measure(solver: str, count: int, mean_square: float, steps: int) -> Record:
     task, starts, data = _problems(count)
     target = mean_square * ROWS
+    harness.forget_compilations()
     program = harness.compile_program(jax.vmap(SOLVERS[solver](task, target, steps)), starts, data)
     seconds, params = harness.timed(program.run, starts, data)
     if seconds < 1:  # Short enough for the first call's overhead to show.

@@ -29,6 +29,8 @@ LM_PEERS: dict[str, Callable[[Task], Runner]] = {
     # PyTorch goes first, since JAX does not give GPU memory back.
     "torch-lm": host_solvers.torch_runner,
     "nlls-gram": _compiled(solvers.nlls_gram),
+    # Starting higher saves it about five rejections. Its own damping factors are the best tried.
+    "nlls-gram-damped": _compiled(solvers.nlls_gram, init_damping=1.0),
     "nlls-gram-no-geodesic": _compiled(solvers.nlls_gram, geodesic_acceleration=False),
     "nlls-gram-qr": _compiled(solvers.nlls_gram, qr=True),
     "optimistix": _compiled(solvers.optimistix),
@@ -45,8 +47,8 @@ SOLVERS = {
     "adam-slow": _compiled(solvers.adam, learning_rate=2e-3),
 }
 DEFAULT_SOLVERS = [
-    *(OURS, "torch-lm", "nlls-gram", "nlls-gram-no-geodesic", "optimistix", "scipy"),
-    *("lbfgs-30", "lbfgs-100", "adam"),
+    *(OURS, "torch-lm", "nlls-gram", "nlls-gram-damped", "nlls-gram-no-geodesic"),
+    *("optimistix", "scipy", "lbfgs-10", "lbfgs-30", "lbfgs-100", "adam"),
 ]
 # Okabe and Ito's colours; the line styles tell solvers apart without them too.
 PEER_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
@@ -109,7 +111,8 @@ def save_plot(records: dict[str, Record], title: str, error_name: str, path: Pat
                 "color": PEER_COLOURS[index % len(PEER_COLOURS)],
                 "linestyle": PEER_LINES[index % len(PEER_LINES)],
             }
-        axes.loglog(run["seconds"], np.fmin.accumulate(run["errors"]), label=name, **style)
+        lowest = np.fmin.accumulate(run["errors"])
+        axes.loglog(run["seconds"], lowest, drawstyle="steps-post", label=name, **style)
     axes.set(title=title, xlabel="seconds, compilation excluded", ylabel=error_name)
     axes.grid(alpha=0.25)
     figure.legend(loc="outside right center", frameon=False, handlelength=3.5)

@@ -9,7 +9,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 import jaxopt_bp as bp
-from benchmarks.harness import Program, Record, Trace, compile_program
+from benchmarks.harness import Program, Record, Trace, compile_program, forget_compilations
 from benchmarks.tasks import Task
 
 # A block of steps is at most this fraction of the run so far. Every solver thus overshoots a mark
@@ -134,6 +134,7 @@ def compile_step(stepper: Stepper, task: Task) -> tuple[Program, tuple[Any, Any]
     The state is an argument, so that the compiler cannot drop the work of later iterations.
     """
     shapes = jax.eval_shape(stepper.init, task.params, task.data)
+    forget_compilations()
     program = compile_program(stepper.step, task.params, shapes, task.data)
     return program, (task.params, jax.jit(stepper.init)(task.params, task.data))
 
@@ -147,8 +148,10 @@ def compile_runner(stepper: Stepper, params: Any, data: Any) -> Runner:
     def block(carry: Any, data: Any, steps: Any) -> Any:
         return jax.lax.fori_loop(0, steps, lambda _, carry: stepper.step(*carry, data), carry)
 
+    shapes = jax.eval_shape(start, params, data)
+    forget_compilations()
     # Donation spares the peers that keep a Jacobian in their state a copy of it on every call.
-    advance = compile_program(block, jax.eval_shape(start, params, data), data, 1, donate_argnums=0)
+    advance = compile_program(block, shapes, data, 1, donate_argnums=0)
     begin = compile_program(start, params, data)
     jax.block_until_ready(advance.run(begin.run(params, data), data, 1))
 

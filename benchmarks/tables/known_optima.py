@@ -33,10 +33,10 @@ def _logistic(name: str) -> Record:
 
     x, labels = getattr(datasets, f"load_{name}")(return_X_y=True)
     x = preprocessing.scale(x)
-    peer = linear_model.LogisticRegression(C=1.0, solver="newton-cholesky", tol=1e-12)
+    peer = linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-12)
     peer.fit(x, labels)
 
-    # scikit-learn adds ‖W‖²/2C to the summed loss, and spares the biases.
+    # By default scikit-learn adds ‖W‖²/2 to the summed loss, and spares the biases.
     loss = bp.cross_entropy(lambda params, x: params[0] @ x + params[1], weight_decay=(0.5, 0.0))
     start = jnp.zeros(peer.coef_.shape), jnp.zeros(len(peer.coef_))
     result = bp.fit(loss, start, (x, labels), max_steps=LOGISTIC_STEPS, progress=False)

@@ -22,7 +22,7 @@ from benchmarks.harness import Record, Report, number_text
 TABLES = ("yacht", "energy", "airfoil", "concrete")
 HIDDEN = (16, 16)
 PEER_GRID: list[dict[str, Any]] = [
-    *({"solver": "lbfgs", "alpha": alpha} for alpha in (1e-3, 1e-2, 1e-1, 1.0)),
+    *({"solver": "lbfgs", "alpha": alpha} for alpha in (1e-4, 1e-3, 1e-2, 1e-1, 1.0)),
     *({"solver": "adam", "alpha": alpha, "learning_rate_init": 1e-2} for alpha in (1e-3, 3e-2)),
 ]
 
