@@ -26,13 +26,13 @@ class Minimum(NamedTuple):
       best: The lowest point seen; its step is 0 if none was below the start.
       interval: The ends of the located interval.
       unfinished: The trials ran out while every one was still too long.
-      count: The number of evaluations.
+      num_trials: The number of evaluations.
     """
 
     best: Sample
     interval: jax.Array
     unfinished: jax.Array
-    count: jax.Array
+    num_trials: jax.Array
 
 
 def minimize(
@@ -66,7 +66,7 @@ class _Location(NamedTuple):
     ahead: Sample  # The last trial that failed to fall.
     next_step: jax.Array
     turned: jax.Array  # A trial has risen before any fell: now shrinking, or going backwards.
-    count: jax.Array
+    num_trials: jax.Array
     done: jax.Array
 
 
@@ -97,12 +97,12 @@ def _locate(
             next_step = jnp.where(turns | at.turned, trial.step / 2, trial.step * 2)
         best = optax.tree.where(fell, trial, at.best)
         done |= ~jnp.isfinite(4 * next_step)
-        return _Location(behind, best, ahead, next_step, turns | at.turned, at.count + 1, done)
+        return _Location(behind, best, ahead, next_step, turns | at.turned, at.num_trials + 1, done)
 
     count = jnp.zeros((), jnp.int32)
     hopeless = ~jnp.isfinite(origin.value)
     at = _Location(origin, origin, origin, first_step, jnp.asarray(False), count, hopeless)
-    return jax.lax.while_loop(lambda at: ~at.done & (at.count < max_trials), try_step, at)
+    return jax.lax.while_loop(lambda at: ~at.done & (at.num_trials < max_trials), try_step, at)
 
 
 class _Section(NamedTuple):
@@ -110,7 +110,7 @@ class _Section(NamedTuple):
     inner: Sample
     high: Sample
     best: Sample
-    count: jax.Array
+    num_trials: jax.Array
     done: jax.Array
 
 
@@ -127,7 +127,7 @@ def _narrow(
 
     def try_step(at: _Section) -> _Section:
         width = at.high.step - at.low.step
-        first, last = at.count == located.count, width < goal
+        first, last = at.num_trials == located.num_trials, width < goal
         goes_right = ~first & (at.inner.step < at.low.step + width / 2)
         golden = jnp.where(goes_right, at.high.step - _SHORT * width, at.low.step + _SHORT * width)
         trial = sample(jnp.where(last, _vertex(at.low, at.inner, at.high), golden))
@@ -139,13 +139,13 @@ def _narrow(
             jnp.isinf(left.value) & jnp.isinf(right.value), left.step > 0, left.value < right.value
         )
         narrowed = optax.tree.where(keep_left, (at.low, left, right), (left, right, at.high))
-        narrowed = optax.tree.where(first, (at.low, trial, at.high), narrowed)
+        low, inner, high = optax.tree.where(first, (at.low, trial, at.high), narrowed)
         best = optax.tree.where(trial.value < at.best.value, trial, at.best)
-        return _Section(*narrowed, best, at.count + 1, last)
+        return _Section(low, inner, high, best, at.num_trials + 1, last)
 
-    at = _Section(low, low, high, located.best, located.count, ~(goal > 0))
-    at = jax.lax.while_loop(lambda at: ~at.done & (at.count < max_trials), try_step, at)
-    return at.best, at.count
+    at = _Section(low, low, high, located.best, located.num_trials, ~(goal > 0))
+    at = jax.lax.while_loop(lambda at: ~at.done & (at.num_trials < max_trials), try_step, at)
+    return at.best, at.num_trials
 
 
 def _vertex(low: Sample, inner: Sample, high: Sample) -> jax.Array:

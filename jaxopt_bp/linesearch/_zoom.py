@@ -57,7 +57,7 @@ class _Loop(NamedTuple):
     beyond: Point  # A minimum lies between it and `best`. Its step is infinite until one is found.
     next_step: jax.Array
     grad: PyTree  # At the last trial. Keeping the best one's would cost a copy in every trip.
-    count: jax.Array
+    num_trials: jax.Array
     closing: jax.Array  # The next trip only returns to `best` for its gradient.
     done: jax.Array
 
@@ -90,7 +90,7 @@ def zoom(
         bracketed = jnp.isfinite(beyond.step)
         next_step = _interpolate(best, optax.tree.where(bracketed, beyond, loop.best), bracketed)
 
-        count = loop.count + ~loop.closing
+        count = loop.num_trials + ~loop.closing
         width = jnp.abs(beyond.step - best.step)
         unresolved = (start.slope < 0) & (-width * start.slope < noise / 16)
         give_up = (count >= max_trials) | unresolved | (width < 1e-3 * best.step)
@@ -105,7 +105,7 @@ def zoom(
         beyond=start._replace(step=scalar(jnp.inf, dtype)),
         next_step=scalar(first_step, dtype),
         grad=zeros_like(params),
-        count=jnp.zeros((), jnp.int32),
+        num_trials=jnp.zeros((), jnp.int32),
         closing=jnp.asarray(False),
         done=~searchable,
     )
@@ -119,7 +119,7 @@ def zoom(
         lambda: moves(params, updates),
         lambda: dot(loop.grad, loop.grad) < 0.9 * dot(start_grad, start_grad),
     )
-    unfinished = (best.step == 0) & (loop.count >= max_trials)
+    unfinished = (best.step == 0) & (loop.num_trials >= max_trials)
     unfinished &= (loop.next_step > limits.tiny) & (-loop.next_step * start.slope >= noise)
     unmoved_grad = zero_unless(_is_finite(start), cast_like(start_grad, params))
     return Found(
@@ -128,7 +128,7 @@ def zoom(
         value=jnp.where(accepted, best.value, jnp.where(_is_finite(start), start.value, jnp.inf)),
         grad=optax.tree.where(accepted, loop.grad, unmoved_grad),
         unfinished=unfinished,
-        info=SearchInfo(accepted, loop.count),
+        info=SearchInfo(accepted, loop.num_trials),
     )
 
 

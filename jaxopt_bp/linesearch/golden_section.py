@@ -167,5 +167,5 @@ def _rule(
         learning_rate=jnp.where(accepted, step, 0),
         next_trial=jnp.where(accepted, step, resume),
         interval=found.interval,
-        info=SearchInfo(accepted, found.count),
+        info=SearchInfo(accepted, found.num_trials),
     )

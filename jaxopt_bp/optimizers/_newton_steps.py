@@ -11,15 +11,18 @@ from jaxopt_bp._trees import PyTree
 from jaxopt_bp.linesearch._vectors import dot, norm, size, zero_unless, zeros_like
 
 
-def dense_direction(hessian: jax.Array, gradient: jax.Array, value: jax.Array) -> jax.Array:
-    """Newton's step where the Hessian is positive definite, and a modified one elsewhere."""
+def dense_direction(
+    hessian: jax.Array, gradient: jax.Array, value: jax.Array, longest: jax.Array
+) -> jax.Array:
+    """Newton's step, modified where the Hessian is not positive definite, within `longest`."""
     factor = jnp.linalg.cholesky(hessian)
     step = -jax.scipy.linalg.cho_solve((factor, True), gradient)
-    return jax.lax.cond(
+    step = jax.lax.cond(
         jnp.all(jnp.isfinite(step)) & jnp.all(jnp.isfinite(hessian)),
         lambda: step,
         lambda: _modified_step(jnp.where(jnp.isfinite(hessian), hessian, 0), gradient, value),
     )
+    return step * (longest / jnp.maximum(jnp.max(jnp.abs(step)), longest))
 
 
 def _modified_step(hessian: jax.Array, gradient: jax.Array, value: jax.Array) -> jax.Array:
@@ -47,8 +50,7 @@ class _Iterate(NamedTuple):
     step_square: jax.Array
     overlap: jax.Array  # Of the step and the direction.
     direction_square: jax.Array
-    model_fall: jax.Array
-    count: jax.Array
+    num_products: jax.Array
     bent: jax.Array  # The direction has negative curvature.
     done: jax.Array
 
@@ -58,14 +60,20 @@ def truncated_direction(
     gradient: PyTree,
     tolerance: jax.Array,
     radius: jax.Array,
+    longest: jax.Array,
     stuck: jax.Array,
 ) -> PyTree:
     """Newton's step by conjugate gradient, cut off at `radius` or at negative curvature.
 
+    Negative curvature is followed as far as a finite `radius`. No one move exceeds `longest`.
+
     When `stuck`, the gradient offers no way on. It then iterates from an arbitrary vector instead,
     and returns a direction of negative curvature if it meets one, else zeros.
     """
-    residual = jax.tree.map(lambda g, other: jnp.where(stuck, other, -g), gradient, _mix(gradient))
+    # Dividing the whole system by the gradient's norm keeps its squares within range.
+    unit = 1 / jnp.where(stuck, 1, _positive_or(norm(gradient), 1))
+    start = lambda slope, other: jnp.where(stuck, other, -unit * slope)
+    residual = jax.tree.map(start, gradient, _mix(gradient))
     square = dot(residual, residual)
     goal = jnp.where(stuck, 1e-8, tolerance**2) * square
     radius = jnp.where(stuck, jnp.inf, radius)
@@ -73,17 +81,18 @@ def truncated_direction(
 
     def iterate(at: _Iterate) -> _Iterate:
         image = hessian_times(at.direction)
-        curvature = dot(at.direction, image)
+        curvature = unit * dot(at.direction, image)
         curved = jnp.isfinite(curvature) & (curvature != 0)
         length = at.square / jnp.where(curved, jnp.abs(curvature), jnp.sqrt(at.square))
         room = at.overlap**2 + at.direction_square * (radius**2 - at.step_square)
         to_edge = (jnp.sqrt(jnp.maximum(room, 0)) - at.overlap) / at.direction_square
+        to_edge = jnp.minimum(to_edge, longest * jax.lax.rsqrt(at.direction_square))
         convex = curved & (curvature > 0)
         length = jnp.where(convex | jnp.isinf(radius), jnp.minimum(length, to_edge), to_edge)
 
-        residual = optax.tree.add_scale(at.residual, -length, image)
+        residual = optax.tree.add_scale(at.residual, -length * unit, image)
         square = dot(residual, residual)
-        done = ~convex | (length == to_edge) | ~(square > goal) | (at.count + 1 >= limit)
+        done = ~convex | (length == to_edge) | ~(square > goal) | (at.num_products + 1 >= limit)
         beta = square / at.square
         direction = optax.tree.add_scale(residual, beta, at.direction)
         return _Iterate(
@@ -100,25 +109,22 @@ def truncated_direction(
             step_square=at.step_square + length * (2 * at.overlap + length * at.direction_square),
             overlap=beta * (at.overlap + length * at.direction_square),
             direction_square=square + beta**2 * at.direction_square,
-            model_fall=at.model_fall + length * at.square,
-            count=at.count + 1,
+            num_products=at.num_products + 1,
             bent=curved & ~convex,
             done=done,
         )
 
-    zero, count, no = jnp.zeros_like(square), jnp.zeros((), jnp.int32), jnp.asarray(False)
     at = _Iterate(
-        zeros_like(gradient),
-        residual,
-        residual,
-        square,
-        zero,
-        zero,
-        square,
-        zero,
-        count,
-        no,
-        ~(square > 0),
+        step=zeros_like(gradient),
+        residual=residual,
+        direction=residual,
+        square=square,
+        step_square=jnp.zeros_like(square),
+        overlap=jnp.zeros_like(square),
+        direction_square=square,
+        num_products=jnp.zeros((), jnp.int32),
+        bent=jnp.asarray(False),
+        done=~(square > 0),
     )
     at = jax.lax.while_loop(lambda at: ~at.done, iterate, at)
     downhill = jnp.where(dot(gradient, at.step) > 0, -1, jnp.ones_like(square))

@@ -64,7 +64,7 @@ def sweep(
         closer = jnp.minimum((found.interval[1] - found.interval[0]) / 32, first_step)
         trial = jnp.where(step != 0, jnp.abs(step), closer)
         trial = jnp.maximum(trial, jnp.finfo(vector.dtype).eps * first_step)
-        return (shift + step * direction, found.best.value), (trial, found.count)
+        return (shift + step * direction, found.best.value), (trial, found.num_trials)
 
     (shift, _), (next_trials, counts) = jax.lax.scan(
         search,

@@ -21,6 +21,8 @@ def coordinate_descent(
     for each parameter. One sweep solves a quadratic with a diagonal Hessian, while coupled
     parameters need many.
 
+    To freeze parameters use `optax.partition`; `optax.freeze` in a chain cannot hold them.
+
     `update` needs `params`, `value` and `value_fn`. No option has to be static under
     `optax.inject_hyperparams`.
 

@@ -25,7 +25,7 @@ def eigenvector_descent(
     In that basis a quadratic has no coupling, so one sweep solves it; on other functions each
     sweep takes a new basis. The largest eigenvalue comes first. The searches are those of
     `coordinate_descent`: they look both ways, so they leave a saddle, and the loss never rises.
-    The incoming updates are ignored.
+    The incoming updates are ignored, so freeze parameters with `optax.partition`.
 
     `update` needs `params`, `value` and `value_fn`. Under `optax.inject_hyperparams`, list
     `memory_limit` in `static_args` if you give it.

@@ -56,6 +56,8 @@ def newton(
     beginning with the full one. If no trial improved, the update is zero and
     `state.info.accepted` is False.
 
+    To freeze parameters use `optax.partition`; `optax.freeze` in a chain leaves them in A.
+
     `update` needs `params` and `value_fn`. Under `optax.inject_hyperparams`, list `memory_limit`
     in `static_args` if you give it.
 
@@ -149,14 +151,17 @@ def _safeguarded_rule(
     gradient = widen(cast_like(updates, params))
     gradient_norm = norm(gradient)
     radius = jnp.where(state.radius > 0, state.radius, jnp.inf)
+    eps, params_norm = jnp.finfo(value.dtype).eps, norm(params)
+    longest = (1 + params_norm) / eps  # A Hessian that is almost zero must not cause an overflow.
     if _is_dense(params, dense_up_to):
         vector, unravel = ravel_real(gradient)
-        direction = unravel(dense_direction(dense_hessian(hessian_times, params), vector, value))
+        hessian = dense_hessian(hessian_times, params)
+        direction = unravel(dense_direction(hessian, vector, value, longest))
     else:
         gave_up = ~state.info.accepted & (state.radius == 0)
         stuck = (gradient_norm == 0) | (gave_up & (gradient_norm == state.gradient_norm))
         tolerance = _forcing_term(gradient_norm, state.gradient_norm)
-        direction = truncated_direction(hessian_times, gradient, tolerance, radius, stuck)
+        direction = truncated_direction(hessian_times, gradient, tolerance, radius, longest, stuck)
 
     length = norm(direction)
     start = Point(jnp.zeros_like(value), value, dot(direction, grad))
@@ -166,7 +171,7 @@ def _safeguarded_rule(
     accepted, distance = found.info.accepted, found.step * length
     next_radius = jnp.where(found.step < first_step, distance, jnp.maximum(radius, 2 * distance))
     # Steps lost in rounding must not confine the steps on the next batch.
-    floor = jnp.sqrt(jnp.finfo(value.dtype).eps) * norm(params)
+    floor = jnp.sqrt(eps) * params_norm
     next_radius = jnp.where(accepted, jnp.maximum(next_radius, floor), distance)
     bounded = (accepted | found.unfinished) & jnp.isfinite(next_radius)
     return found.updates, NewtonState(
@@ -178,6 +183,6 @@ def _safeguarded_rule(
 
 
 def _forcing_term(gradient_norm: jax.Array, last_norm: jax.Array) -> jax.Array:
-    """The relative residual to solve to: smaller as the gradient falls faster (Eisenstat, Walker)."""
+    """Eisenstat and Walker's tolerance for the solve: tighter as the gradient falls faster."""
     ratio = jnp.where(last_norm > 0, gradient_norm / jnp.where(last_norm > 0, last_norm, 1), 1)
     return jnp.clip(0.9 * ratio**2, 1e-3, 0.5)

@@ -8,7 +8,7 @@ import optax
 
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
-from jaxopt_bp._trees import PyTree, from_real, to_real, working_dtype
+from jaxopt_bp._trees import PyTree, from_real, is_array, to_real, working_dtype
 from jaxopt_bp.linesearch._common import check_params
 from jaxopt_bp.linesearch._vectors import cast_like, scalar, zeros_like
 from jaxopt_bp.optimizers._fixed_rate import check_fixed_rate
@@ -94,13 +94,23 @@ def _rule(
 
     def step(*leaves: jax.Array) -> jax.Array:
         weight, slope, last_weight, last_slope = (to_real(leaf, dtype) for leaf in leaves)
-        last_step = jnp.where(last_slope == 0, 0, weight - last_weight)
-        # Signs, since a product of two small numbers would underflow.
-        capped = slope * jnp.sign(last_slope) >= growth / (1 + growth) * jnp.abs(last_slope)
-        ratio = jnp.where(capped, growth, slope / jnp.where(capped, 1, last_slope - slope))
-        descends = slope * jnp.sign(last_step) <= 0
-        return from_real(ratio * last_step - rate * slope * descends, leaves[0])
+        last_step = weight - last_weight
+        # Slopes are measured towards what was uphill. Limiting this one limits the growth.
+        uphill, was = jnp.sign(last_slope), jnp.abs(last_slope)
+        now = jnp.minimum(slope * uphill, growth / (1 + growth) * was)
+        # The rule never steps uphill. If another link did, growing that step would diverge.
+        went_down = (last_step * uphill < 0) & (was - now > 0)
+        jump = jnp.where(went_down, now / jnp.where(went_down, was - now, 1) * last_step, 0)
+        descent = jnp.where(went_down & (now < 0), 0, rate * slope)
+        return from_real(jump - descent, leaves[0])
 
-    slopes = cast_like(optax.tree.add_scale(updates, scalar(weight_decay, dtype), params), params)
+    if is_array(weight_decay) or weight_decay > 0:
+        updates = optax.tree.add_scale(updates, scalar(weight_decay, dtype), params)
+    slopes = cast_like(updates, params)
     steps = jax.tree.map(step, params, slopes, state.last_params, state.last_slope)
-    return steps, QuickpropState(jax.tree.map(jnp.copy, cast_like(params, params)), slopes)
+    # Keeping `params` itself would cost copies, since a compiled loop overwrites them with the
+    # next ones. Recovering them from those lets every buffer be updated in place.
+    steps, slopes = jax.lax.optimization_barrier((steps, slopes))
+    reached = jax.lax.optimization_barrier(optax.apply_updates(params, steps))
+    finite = jax.tree.map(lambda slope: jnp.where(jnp.isfinite(slope), slope, 0), slopes)
+    return steps, QuickpropState(optax.tree.sub(reached, steps), finite)

@@ -99,7 +99,7 @@ class _Trial(NamedTuple):
     damping: jax.Array
     fell: jax.Array
     futile: jax.Array  # No shorter step could show in the loss.
-    count: jax.Array
+    num_trials: jax.Array
 
 
 def _rule(
@@ -118,16 +118,18 @@ def _rule(
     square = dot(direction, direction)
     searchable = (descent > 0) & (square > 0) & jnp.isfinite(value)
     square = jnp.where(searchable, square, 1)
-    curvature = dot(direction, hessian_times(direction)) / square
+    unit = optax.tree.scale(jax.lax.rsqrt(square), direction)
+    curvature = dot(unit, hessian_times(unit))
     curvature = jnp.where(jnp.isfinite(curvature), curvature, 0)
     # Without curvature to go by, a vanishing λ would send the step beyond the retries' reach.
     damping = jnp.where(curvature == 0, scalar(initial_damping, value.dtype), 0)
     damping = jnp.maximum(state.damping, damping)
     damping = jnp.where(curvature + damping > 0, damping, -2 * curvature)
+    unit_step = descent / square
 
     def try_step(trial: _Trial) -> _Trial:
         damped = curvature + trial.damping
-        step = descent / square / damped
+        step = unit_step / damped
         predicted = step * descent / 2
         fall = value - value_at(call, along(params, step, direction))
         gain = fall / jnp.maximum(predicted, limits.tiny)
@@ -136,10 +138,10 @@ def _rule(
         damping = jnp.where(gain < 0.25, damping + damped * (1 - gain), damping)
         damping = jnp.clip(damping, limits.tiny, limits.max)
         futile = predicted <= limits.eps * jnp.abs(value)
-        return _Trial(step, damping, gain > 0, futile, trial.count + 1)
+        return _Trial(step, damping, gain > 0, futile, trial.num_trials + 1)
 
     trial = jax.lax.while_loop(
-        lambda trial: ~trial.fell & ~trial.futile & (trial.count < max_trials),
+        lambda trial: ~trial.fell & ~trial.futile & (trial.num_trials < max_trials),
         try_step,
         _Trial(
             jnp.zeros_like(value),
@@ -158,5 +160,5 @@ def _rule(
         directions,
         jnp.where(at_floor, scalar(initial_damping, value.dtype), trial.damping),
         jnp.where(accepted, trial.step, 0),
-        SearchInfo(accepted, trial.count),
+        SearchInfo(accepted, trial.num_trials),
     )

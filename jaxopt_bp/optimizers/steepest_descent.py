@@ -17,11 +17,11 @@ class ScheduledRateState(NamedTuple):
     """State of `steepest_descent` with a schedule; with a constant rate it has none.
 
     Attributes:
-      count: The number of updates so far.
+      num_updates: The number of updates so far.
       learning_rate: The rate of the last update.
     """
 
-    count: jax.Array
+    num_updates: jax.Array
     learning_rate: jax.Array
 
 
@@ -69,8 +69,8 @@ def _rule(
     learning_rate: optax.ScalarOrSchedule,
 ) -> tuple[PyTree, PyTree]:
     if callable(learning_rate):
-        rate = scalar(learning_rate(state.count), state.learning_rate.dtype)
-        state = ScheduledRateState(jnp.asarray(optax.safe_increment(state.count)), rate)
+        rate = scalar(learning_rate(state.num_updates), state.learning_rate.dtype)
+        state = ScheduledRateState(jnp.asarray(optax.safe_increment(state.num_updates)), rate)
     else:
         rate = scalar(learning_rate, working_dtype(updates))
     return cast_like(optax.tree.scale(-rate, updates), updates if params is None else params), state

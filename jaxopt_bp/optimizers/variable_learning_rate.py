@@ -145,7 +145,11 @@ def _rule(
     restored = kept & (fell | restore_momentum_on_rise)
     next_decay = jnp.where(restored, scalar(decay, dtype), jnp.where(kept, state.decay, 0))
 
-    step = zero_unless(kept, step)
-    accepted = jax.lax.cond(trial == value, lambda: moves(params, step), lambda: kept)
+    # Only a tie can hide a step that moves nothing, so the usual case skips that pass.
+    step, accepted = jax.lax.cond(
+        kept & (trial != value),
+        lambda: (step, kept),
+        lambda: (zero_unless(kept, step), kept & moves(params, step)),
+    )
     info = VariableLearningRateInfo(accepted, rejected & (rate > limits.tiny))
     return step, VariableLearningRateState(rate, next_decay, step, info)

@@ -121,6 +121,12 @@ def test_quickprop_measures_the_step_that_was_really_taken():
     assert_allclose(descend(opt, square, 1.0, 2).params, [-0.5, -0.25])
 
 
+def test_quickprop_does_not_grow_an_uphill_step_made_by_another_link():
+    opt = bp.quickprop(0.1)
+    _, state = opt.update(jnp.array(2.0), opt.init(1.0), jnp.array(1.0))
+    assert_allclose(opt.update(jnp.array(3.0), state, jnp.array(1.5))[0], -0.3)
+
+
 def test_quickprop_with_a_constant_or_zero_slope():
     path = descend(bp.quickprop(0.1), lambda x: x[0], np.zeros(2), 2)
     assert_allclose(path.params, [[-0.1, 0], [-0.1 - 0.175 - 0.1, 0]])

@@ -57,6 +57,20 @@ def test_singular_and_zero_hessians(solver):
     assert_no_nan(path)
 
 
+@SOLVERS
+def test_extreme_curvatures_do_not_overflow_float32(solver):
+    almost_flat = lambda x: jnp.sum(jnp.logaddexp(x, -x))
+    assert_allclose(
+        descend(bp.newton(solver=solver), almost_flat, np.float32([30, -8]), 20).params[-1],
+        0,
+        atol=1e-3,
+    )
+    steep = lambda x: 1e12 * rosenbrock(x)
+    assert_allclose(
+        descend(bp.newton(solver=solver), steep, np.float32([-1.2, 1]), 60).params[-1], 1, atol=1e-3
+    )
+
+
 def test_pure_newton_stays_put_on_a_singular_hessian():
     path = descend(bp.newton(safeguard=False), lambda x: x[0] ** 2 + x[1], X0, 1)
     assert_allclose(path.params, [X0])
