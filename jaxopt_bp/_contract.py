@@ -19,6 +19,18 @@ _FULL_CALL = (
 )
 
 
+class Hints(NamedTuple):
+    """What `fit` tells a method about its loop, as the keyword `hints`.
+
+    Attributes:
+      minibatch: Each update sees another sample of the data.
+      may_pause: Under `vmap`, an update may return between retries and be called again.
+    """
+
+    minibatch: bool = False
+    may_pause: bool = False
+
+
 class Call(NamedTuple):
     """What `update` was given besides updates, state and parameters.
 
@@ -28,6 +40,7 @@ class Call(NamedTuple):
       value_fn: The user's loss, or None. Rules call `loss`, which fills in the rest.
       keywords: The keywords that `value_fn` takes, such as `data` and `args`.
       full_params: All parameters, where `optax.masked` hides some from this method.
+      hints: What `fit` knows about its loop.
     """
 
     value: Any
@@ -35,6 +48,7 @@ class Call(NamedTuple):
     value_fn: Any
     keywords: dict[str, Any]
     full_params: PyTree
+    hints: Hints = Hints()
 
     def complete(self, params: PyTree) -> PyTree:
         """`params` with the leaves that a mask hides put back."""
@@ -85,9 +99,12 @@ def _build(
     def update_fn(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, PyTree]:
+        # A Python float would be static, and so look like a setting instead of a parameter.
+        params = _traced(params)
         call = _read_call(name, needs, params, extra_args)
         return _apply(rule, options, updates, state, params, call)
 
+    update_fn.method = name  # pyright: ignore[reportFunctionMemberAccess]
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
 
 
@@ -118,8 +135,11 @@ def _read_call(name: str, needs: tuple[str, ...], params: PyTree, extra: dict[st
     if "value_fn" not in needs:
         return Call(_traced(extra.get("value")), grad, None, {}, None)
     value_fn = extra["value_fn"]
-    keywords = {key: _traced(extra[key]) for key in accepted_keywords(value_fn, extra)}
-    return Call(_traced(extra.get("value")), grad, value_fn, keywords, full_params)
+    keywords = {key: extra[key] for key in accepted_keywords(value_fn, extra)}
+    keywords = value_fn.prepare(**keywords) if hasattr(value_fn, "prepare") else _traced(keywords)
+    hints = extra.get("hints")
+    hints = hints if isinstance(hints, Hints) else Hints()
+    return Call(_traced(extra.get("value")), grad, value_fn, keywords, full_params, hints)
 
 
 def accepted_keywords(value_fn: Callable, given: dict[str, Any]) -> list[str]:

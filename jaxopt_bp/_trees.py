@@ -41,3 +41,37 @@ def ravel_real(tree: PyTree) -> tuple[jax.Array, Callable[[jax.Array], PyTree]]:
     dtype = working_dtype(tree)
     vector, unravel = ravel_pytree(jax.tree.map(lambda leaf: to_real(leaf, dtype), tree))
     return vector, lambda vector: jax.tree.map(from_real, unravel(vector), tree)
+
+
+def is_inexact_array(leaf: Any) -> bool:
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def rounding_unit(tree: PyTree) -> float:
+    """The machine epsilon of the coarsest floating dtype in `tree`."""
+    leaves = filter(is_inexact_array, jax.tree.leaves(tree))
+    return max(float(jnp.finfo(jnp.result_type(leaf)).eps) for leaf in leaves)
+
+
+def mesh_of(tree: PyTree) -> jax.sharding.AbstractMesh | None:
+    """The mesh of several devices that arrays in `tree` live on, outside any `shard_map`."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.Array):
+            mesh = jax.typeof(leaf).sharding.mesh
+            if not mesh.empty and not mesh.manual_axes:
+                return mesh
+    return None
+
+
+def split_leaves(
+    tree: PyTree, wanted: Callable[[Any], bool]
+) -> tuple[list[Any], Callable[[list[Any]], PyTree]]:
+    """The leaves that are `wanted`, and a function that puts others in their places."""
+    leaves, structure = jax.tree.flatten(tree)
+    places = [i for i, leaf in enumerate(leaves) if wanted(leaf)]
+
+    def rebuild(replacements: list[Any]) -> PyTree:
+        new = dict(zip(places, replacements, strict=True))
+        return structure.unflatten([new.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+    return [leaves[i] for i in places], rebuild

@@ -1,0 +1,1 @@
+"""Objectives: residuals, their groups and losses, and the data that they take."""
