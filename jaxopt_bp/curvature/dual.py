@@ -1,0 +1,147 @@
+"""The m × m system, for fewer residuals than parameters."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_bp._batching import any_lane
+from jaxopt_bp.curvature import factorization
+from jaxopt_bp.curvature import rows as row_ops
+from jaxopt_bp.curvature.plan import is_thin_in_dual
+from jaxopt_bp.curvature.problem import Problem
+from jaxopt_bp.curvature.rows import Outer, Rows
+from jaxopt_bp.curvature.system import Iterate, Residuals, Solver, first_damping
+
+
+class Dual:
+    """J·diag(metric)·Jᵀ, by which shift = level / metric with one number `level`.
+
+    Where leaves differ in decay, that is the exact shift at `damping`. At any other damping all
+    shifts are scaled alike, which spares a retry from building the kernel again.
+    """
+
+    sampled = False
+
+    def __init__(
+        self, problem: Problem, decay: jax.Array | None, precise: Any, damping: jax.Array
+    ) -> None:
+        self._problem = problem
+        self._kept = [jacobian.kept or [] for jacobian in problem.jacobians]
+        self._diagonal = problem.total(map(row_ops.squared_columns, self._kept))
+        self.peak = jnp.max(self._diagonal)
+        self._least_decay, self._metric = 0, None
+        if decay is not None:
+            damping = jnp.where(damping > 0, damping, first_damping(self.peak))
+            self._least_decay = jnp.min(decay)
+            self._metric = (damping + self._least_decay) / (damping + decay)
+        if not problem.plan.always_qr:
+            dtype, size = problem.layout.dtype, sum(problem.lengths)
+            unused = lambda: jnp.zeros((size, size), dtype)
+            self._kernel = jax.lax.cond(any_lane(precise), unused, lambda: self._accumulate(dtype))
+
+    def factor(self, damping: jax.Array, precise: jax.Array) -> Solver:
+        problem, dtype = self._problem, self._problem.layout.dtype
+        level = damping + self._least_decay
+        metric = 1 if self._metric is None else self._metric
+        size = sum(problem.lengths)
+
+        def by_qr() -> jax.Array:
+            rows = jnp.concatenate([row_ops.expand(part) for part in self._joined(dtype)])
+            return factorization.absorb(jnp.sqrt(level) * jnp.eye(size, dtype=dtype), rows).T
+
+        if problem.plan.always_qr:
+            lower = by_qr()
+        else:
+            lower = factorization.choose_factor(
+                precise,
+                lambda: factorization.cholesky(self._kernel, level),
+                lambda: factorization.cholesky(self._accumulate(jnp.float64), level).astype(dtype),
+                by_qr if problem.plan.qr_fits else None,
+                dtype,
+            )
+
+        # A step is metric·(Jᵀ·multipliers - pull / level); the memory holds the multipliers.
+        def start(pull: jax.Array | None) -> Iterate:
+            multipliers = jnp.zeros(size, dtype)
+            if pull is None:
+                return Iterate(jnp.zeros_like(problem.point), problem.residuals, multipliers)
+            step = -metric * pull / level
+            moved = [row_ops.push(rows, problem.layout.split(step)) for rows in self._kept]
+            return Iterate(step, jax.tree.map(jnp.add, problem.residuals, moved), multipliers)
+
+        def advance(iterate: Iterate, pull: Any, is_first: Any) -> tuple[jax.Array, jax.Array]:
+            residuals = jnp.concatenate([each.ravel() for each in iterate.residuals])
+            change = -factorization.solve(lower, residuals + level * iterate.memory)
+            return iterate.step + metric * problem.pull(
+                self._by_term(change)
+            ), iterate.memory + change
+
+        return Solver(
+            start=start,
+            advance=advance,
+            diagonal=self._diagonal,
+            pivots=factorization.read_pivots(lower, level),
+            effective_rank=lambda: jnp.sum(1 - level * factorization.inverse_diagonal(lower)),
+        )
+
+    def _by_term(self, vector: jax.Array) -> Residuals:
+        pieces = jnp.split(vector, list(itertools.accumulate(self._problem.lengths))[:-1])
+        return [p.reshape(r.shape) for p, r in zip(pieces, self._problem.residuals, strict=True)]
+
+    def _accumulate(self, dtype: Any) -> jax.Array:
+        """Σ (AᵀA)∘(SᵀS) over layers and their pairs of uses, plus one product for the rest."""
+        parts = self._joined(dtype)
+        plain = [row_ops.expand(part) for part in parts if not isinstance(part, Outer)]
+        kernel = jnp.zeros((sum(self._problem.lengths),) * 2, dtype)
+        if plain:
+            kernel = _inner(*[jnp.concatenate(plain)] * 2)
+        for part in parts:
+            if isinstance(part, Outer):
+                kernel = _add_layer(kernel, part.inputs, part.sensitivities[:, :, 0])
+        return kernel
+
+    def _joined(self, dtype: Any) -> Rows:
+        """All terms' rows times √metric, each residual as an example of its own."""
+        layout = self._problem.layout
+        metric = jnp.ones_like(self._problem.point) if self._metric is None else self._metric
+        joined = []
+        for place, part, root in zip(
+            itertools.count(), layout.parts, layout.split(jnp.sqrt(metric))
+        ):
+            pieces = jax.tree.map(lambda x: x.astype(dtype), [rows[place] for rows in self._kept])
+            uses = max(p.inputs.shape[1] if isinstance(p, Outer) else part.size for p in pieces)
+            root = root.astype(dtype)
+            if is_thin_in_dual(part.shape, uses):
+                flat = [_by_residual(piece, uses) for piece in pieces]
+                inputs, sensitivities = jax.tree.map(lambda *x: jnp.concatenate(x, -1), *flat)
+                joined.append(Outer(inputs * root[:, :1, None], sensitivities))
+            else:
+                matrix = jnp.concatenate([row_ops.expand(piece) for piece in pieces], 1)
+                joined.append((matrix * root.reshape(-1, 1))[:, None])
+        return joined
+
+
+def _by_residual(part: Outer, uses: int) -> Outer:
+    padding = ((0, 0), (0, uses - part.inputs.shape[1]), (0, 0))
+    inputs = jnp.tile(part.inputs, part.sensitivities.shape[2])
+    sensitivities = jax.lax.collapse(part.sensitivities, 2)
+    return Outer(jnp.pad(inputs, padding), jnp.pad(sensitivities, padding)[:, :, None])
+
+
+def _add_layer(kernel: jax.Array, inputs: jax.Array, sensitivities: jax.Array) -> jax.Array:
+    uses = inputs.shape[1]
+
+    def add(pair: Any, kernel: jax.Array) -> jax.Array:
+        of_pair = lambda factor: _inner(factor[:, pair // uses], factor[:, pair % uses])
+        return kernel + of_pair(inputs) * of_pair(sensitivities)
+
+    if uses <= 1:
+        return add(0, kernel) if uses else kernel
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(uses**2), add, kernel)
+
+
+def _inner(left: jax.Array, right: jax.Array) -> jax.Array:
+    # The barrier keeps XLA from folding the transpose into a product that runs at half the rate.
+    return jax.lax.optimization_barrier(left.T) @ right

@@ -1,0 +1,164 @@
+"""One term linearised at the parameters: its rows kept whole, or recomputed chunk by chunk."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_bp._batching import scattered_rows
+from jaxopt_bp._trees import PyTree
+from jaxopt_bp.curvature import rows as row_ops
+from jaxopt_bp.curvature.layers import Layer
+from jaxopt_bp.curvature.layout import Layout
+from jaxopt_bp.curvature.plan import TermPlan
+from jaxopt_bp.curvature.rows import Rows
+from jaxopt_bp.objectives.term import Term
+
+
+class Jacobian:
+    """The Jacobian J of one term's whitened residuals u, such that Jᵀu is half its gradient.
+
+    Residuals have the shape outputs × examples.
+
+    Attributes:
+      loss: The term's loss at the parameters.
+      residuals: u at the parameters.
+      kept: All rows, where the plan keeps them.
+    """
+
+    def __init__(
+        self, term: Term, layout: Layout, layers: dict[int, Layer], plan: TermPlan
+    ) -> None:
+        self.term, self.layout, self.plan, self._layers = term, layout, plan, layers
+        self.num_chunks = math.ceil(term.num_rows / plan.chunk)
+        self.kept: Rows | None = None
+        if plan.keep_rows:
+            self.kept, outputs = self._rows(term.rows, term.num_rows)
+        else:
+            outputs = self._outputs(layout.leaves)
+        self._scale = jax.vmap(term.criterion.row_scale, 1, 1)(outputs)
+        self.loss, self.residuals = self._judge(outputs)
+
+    def evaluate(self, leaves: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        """The loss at other parameters, and the residuals there, whitened as they are here."""
+        return self._judge(self._outputs(leaves))
+
+    def pull(self, residuals: jax.Array) -> jax.Array:
+        """Jᵀ·residuals."""
+        if self.kept is not None:
+            return row_ops.pull(self.kept, residuals)
+
+        def add(total: jax.Array, start: Any, fresh: jax.Array) -> jax.Array:
+            cotangent = _window(residuals, start, len(fresh), 1) * fresh
+            return total + self._linearise(start)[1](cotangent)
+
+        return self._over_blocks(add, jnp.zeros(self.layout.size, self.layout.dtype))
+
+    def normal_product(self, vector: jax.Array) -> jax.Array:
+        """JᵀJ·vector."""
+        if self.kept is not None:
+            return row_ops.pull(self.kept, row_ops.push(self.kept, self.layout.split(vector)))
+
+        def add(total: jax.Array, start: Any, fresh: jax.Array) -> jax.Array:
+            push, pull = self._linearise(start)
+            return total + pull(push(vector) * fresh)
+
+        return self._over_blocks(add, jnp.zeros_like(vector))
+
+    def chunk(self, index: Any, seed: Any = 0) -> Rows:
+        """One of `num_chunks` sets of rows. Recomputed ones are each a fair sample of the term."""
+        size, count = self.plan.chunk, self.term.num_rows
+        if self.kept is not None:
+            if self.num_chunks == 1:
+                return self.kept
+            start, fresh = _block(index, size, count)
+            rows = jax.tree.map(lambda x: _window(x, start, size, x.ndim - 1), self.kept)
+        else:
+            places = scattered_rows(index, self.num_chunks, size, seed)
+            fresh = places < count
+            take = lambda leaf: leaf.at[places].get(mode="clip", wrap_negative_indices=False)
+            rows, _ = self._rows(jax.tree.map(take, self.term.rows), size)
+        return (
+            rows if count % size == 0 else row_ops.scale_rows(rows, fresh.astype(self.layout.dtype))
+        )
+
+    def sum_chunks[T](self, function: Callable[[Rows], T], count: Any = None, seed: Any = 0) -> T:
+        """The sum of `function` over the first `count` chunks, by default all."""
+        if self.num_chunks == 1:
+            return function(self.chunk(0))
+        # Under `jit`, the trace that finds the shapes serves the loop too.
+        of_chunk = jax.jit(lambda index: function(self.chunk(index, seed)), inline=True)
+        zero = jax.tree.map(jnp.zeros_like, of_chunk.eval_shape(jnp.int32(0)))
+        add = lambda index, total: jax.tree.map(jnp.add, total, of_chunk(index))
+        stop = jnp.asarray(self.num_chunks if count is None else count, jnp.int32)
+        return jax.lax.fori_loop(jnp.int32(0), stop, add, zero)
+
+    def _rows(self, examples: PyTree, count: int) -> tuple[Rows, jax.Array]:
+        modes = self.plan.modes
+        return row_ops.compute_rows(self.term, self.layout, self._layers, modes, examples, count)
+
+    def _judge(self, outputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+        term = self.term
+        value_and_slope = jax.vmap(jax.value_and_grad(term.criterion.value), (1, 0), (0, 1))
+        values, slopes = value_and_slope(outputs, term.rows)
+        residuals = jnp.sqrt(term.weight) / 2 * slopes / self._scale
+        return term.weight * jnp.sum(values), residuals.astype(self.layout.dtype)
+
+    def _outputs(self, leaves: list[jax.Array]) -> jax.Array:
+        term = self.term
+
+        def of(examples: PyTree, count: int) -> jax.Array:
+            return jax.vmap(term.outputs, (None, 0), 1, axis_size=count)(leaves, examples)
+
+        if self.plan.keep_rows or self.plan.block == term.num_rows:
+            return of(term.rows, term.num_rows)
+
+        def write(outputs: jax.Array, start: Any, fresh: jax.Array) -> jax.Array:
+            block = of(self._examples(start), len(fresh))
+            return jax.lax.dynamic_update_slice_in_dim(outputs, block, start, 1)
+
+        shape = term.num_outputs, term.num_rows
+        return self._over_blocks(write, jnp.zeros(shape, term.weight.dtype))
+
+    def _linearise(self, start: Any) -> tuple[Callable, Callable]:
+        """Products with the Jacobian of one block, and with its transpose."""
+        term, layout, examples = self.term, self.layout, self._examples(start)
+        if not self.plan.modes.reverse:
+            rows, _ = self._rows(examples, self.plan.block)
+            return lambda v: row_ops.push(rows, layout.split(v)), lambda u: row_ops.pull(rows, u)
+
+        def whitened(leaves: list[jax.Array]) -> jax.Array:
+            one = lambda example: row_ops.whiten(term, term.outputs(leaves, example))
+            block = jax.vmap(one, out_axes=1, axis_size=self.plan.block)(examples)
+            return block.astype(layout.dtype)
+
+        outputs, pullback = jax.vjp(whitened, layout.leaves)
+        pull = lambda cotangent: layout.flatten([jnp.conj(x) for x in pullback(cotangent)[0]])
+        if self.plan.modes.forward:
+            push = lambda v: jax.jvp(whitened, (layout.leaves,), (layout.unflatten(v),))[1]
+        else:
+            push = lambda v: jax.vjp(pull, jnp.zeros_like(outputs))[1](v)[0]
+        return push, pull
+
+    def _examples(self, start: Any) -> PyTree:
+        return jax.tree.map(lambda leaf: _window(leaf, start, self.plan.block, 0), self.term.rows)
+
+    def _over_blocks[T](self, body: Callable[[T, Any, jax.Array], T], initial: T) -> T:
+        size, count = self.plan.block, self.term.num_rows
+        step = lambda index, carry: body(carry, *_block(index, size, count))
+        if size == count:
+            return step(0, initial)
+        return jax.lax.fori_loop(0, math.ceil(count / size), step, initial)
+
+
+def _block(index: Any, size: int, count: int) -> tuple[jax.Array, jax.Array]:
+    """A block's first row, and which of its rows are new: the last block overlaps its neighbour."""
+    first = jnp.asarray(index, jnp.int32) * size
+    start = jnp.minimum(first, count - size)
+    return start, start + jnp.arange(size, dtype=jnp.int32) >= first
+
+
+def _window(array: jax.Array, start: Any, size: int, axis: int) -> jax.Array:
+    return jax.lax.dynamic_slice_in_dim(array, start, size, axis, allow_negative_indices=False)

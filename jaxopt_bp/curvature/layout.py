@@ -1,0 +1,143 @@
+"""The order of the parameters in the vectors and matrices of a linear system."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_bp._trees import from_real, to_real, working_dtype
+from jaxopt_bp.curvature.layers import Layer, find_layers, num_vectors
+from jaxopt_bp.objectives.term import Term
+
+# Below this many multiplications for JᵀJ, structure saves less than it costs to compile.
+_SMALL_WORK = 10**6
+
+
+class Part(NamedTuple):
+    """Parameters that lie side by side: one leaf, or a layer as a matrix of inputs × outputs.
+
+    A layer's bias is the last row of its matrix.
+    """
+
+    leaf: int
+    shape: tuple[int, ...]
+    input_axis: int | None = None
+    bias: int | None = None
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * (self.shape[1] if self.is_layer else 1)
+
+    @property
+    def is_layer(self) -> bool:
+        return self.input_axis is not None
+
+
+class Layout:
+    """Lays `leaves` out as one real vector, largest layer first.
+
+    Attributes:
+      parts: The stretches of the vector.
+      layers: For each term, the parts that it has as dense layers, by weight leaf.
+    """
+
+    def __init__(self, leaves: list[jax.Array], terms: Sequence[Term]) -> None:
+        self.leaves = leaves
+        self.dtype = working_dtype(leaves)
+        sizes = [leaf.size * (1 + jnp.iscomplexobj(leaf)) for leaf in leaves]
+        self.size = sum(sizes)
+        lengths = [term.num_rows * term.num_outputs for term in terms]
+        worthwhile = sum(lengths) * self.size * min(sum(lengths), self.size) > _SMALL_WORK
+        found = [self._thin_layers(term) if worthwhile else {} for term in terms]
+
+        parts: list[Part] = []
+        free = set(range(len(leaves)))
+        for _, layers in sorted(zip(lengths, found, strict=True), key=lambda pair: -pair[0]):
+            for layer in layers.values():
+                if layer.weight in free:
+                    parts.append(self._layer_part(layer, layer.bias in free))
+                    free -= {layer.weight, layer.bias}
+        parts.sort(key=lambda part: -part.size)
+        self.parts = parts + [Part(i, (sizes[i],)) for i in sorted(free)]
+        self.layers = [self._matching(t, layers) for t, layers in zip(terms, found, strict=True)]
+
+    def flatten(self, leaves: Sequence[jax.Array]) -> jax.Array:
+        real = [to_real(leaf, self.dtype) for leaf in leaves]
+        return jnp.concatenate([self.arrange(part, real) for part in self.parts])
+
+    def spread(self, numbers: Sequence[Any]) -> jax.Array:
+        """The vector that holds one of `numbers` at every coordinate of each leaf."""
+        pairs = zip(self.leaves, numbers, strict=True)
+        real = [jnp.full_like(to_real(leaf, self.dtype), number) for leaf, number in pairs]
+        return jnp.concatenate([self.arrange(part, real) for part in self.parts])
+
+    def arrange(self, part: Part, real: Any, trailing: tuple[int, ...] = ()) -> jax.Array:
+        """The stretch for `part`, from arrays shaped like the real leaves plus `trailing` axes."""
+        values = real[part.leaf]
+        if part.input_axis == 1:
+            values = jnp.swapaxes(values, 0, 1)
+        if part.bias is not None:
+            bias = real[part.bias].reshape(1, part.shape[1], *trailing)
+            values = jnp.concatenate([values, bias])
+        return values.reshape(part.size, *trailing)
+
+    def split(self, vector: jax.Array) -> list[jax.Array]:
+        """One array per part, in its shape."""
+        ends = list(itertools.accumulate(part.size for part in self.parts))
+        pieces = jnp.split(vector, ends[:-1])
+        return [piece.reshape(part.shape) for piece, part in zip(pieces, self.parts, strict=True)]
+
+    def unflatten(self, vector: jax.Array) -> list[jax.Array]:
+        real = {}
+        for part, values in zip(self.parts, self.split(vector), strict=True):
+            if part.bias is not None:
+                values, real[part.bias] = values[:-1], values[-1]
+            real[part.leaf] = values.T if part.input_axis == 1 else values
+        return [
+            from_real(real[i].reshape((2,) * jnp.iscomplexobj(leaf) + leaf.shape), leaf)
+            for i, leaf in enumerate(self.leaves)
+        ]
+
+    def _thin_layers(self, term: Term) -> dict[int, Layer]:
+        """The layers whose inputs and sensitivities take no more room than their Jacobian."""
+        layers = {}
+        for i, layer in find_layers(term.program, len(self.leaves)).items():
+            rows, columns = self.leaves[i].shape
+            if (
+                0
+                < num_vectors(term.program, layer) * (rows + columns)
+                <= (rows + 1) * (columns + 1)
+            ):
+                layers[i] = layer
+        return layers
+
+    def _layer_part(self, layer: Layer, with_bias: bool) -> Part:
+        shape = self.leaves[layer.weight].shape
+        matrix = (shape[layer.input_axis] + with_bias, shape[1 - layer.input_axis])
+        return Part(layer.weight, matrix, layer.input_axis, layer.bias if with_bias else None)
+
+    def _matching(self, term: Term, layers: dict[int, Layer]) -> dict[int, Layer]:
+        """Keeps the layers that `term` uses as the layout has them; an unused one has no uses."""
+
+        def unused(leaf: int | None) -> bool:
+            value = None if leaf is None else term.program.inputs[leaf]
+            return value is None or not (
+                term.program.readers(value) or value in term.program.outputs
+            )
+
+        matching = {}
+        for part in self.parts:
+            if part.input_axis is None:
+                continue
+            absent = Layer(part.leaf, part.input_axis, None, ()) if unused(part.leaf) else None
+            layer = layers.get(part.leaf, absent)
+            if layer is None or layer.input_axis != part.input_axis:
+                continue
+            if layer.bias == part.bias:
+                matching[part.leaf] = layer
+            elif unused(part.bias):
+                uses = tuple(use._replace(biased=False) for use in layer.uses)
+                matching[part.leaf] = layer._replace(bias=None, uses=uses)
+        return matching

@@ -1,0 +1,211 @@
+"""Chooses, from shapes alone, how a system is solved and how many rows are handled at once."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from jaxopt_bp.curvature.gram import is_large_layer
+from jaxopt_bp.curvature.layers import num_vectors
+from jaxopt_bp.curvature.layout import Layout
+from jaxopt_bp.curvature.rows import Modes
+from jaxopt_bp.objectives.term import Term
+
+SOLVERS = ("auto", "cholesky", "qr", "cg")
+
+# Bytes for a device that does not report its memory, as a CPU does not.
+_DEFAULT_LIMIT = 4 * 2**30
+# A CPU works fastest on chunks that stay in its cache, an accelerator on large ones.
+_CPU_CHUNK_BYTES = 6 * 2**20
+_CPU_KEPT_BYTES = 16 * 2**20
+_CPU_LEAST_ROWS = 512
+_ACCELERATOR_CHUNK_BYTES = 2**30
+# A direct solve holds the matrix, its blocks, its factor, and the same in higher precision.
+_MATRIX_COPIES = 6
+# Exact steps are worth this many Jacobian products with conjugate gradient.
+_CG_PRODUCTS = 4000
+# Multiplications a product may take for conjugate gradient still to be run to full accuracy.
+_CHEAP_PRODUCT = 2 * 10**7
+
+
+class TermPlan(NamedTuple):
+    """How one term's rows are handled.
+
+    Attributes:
+      keep_rows: Its Jacobian is computed once and kept, not recomputed chunk by chunk.
+      rows_fit: The rows of one example are affordable at all.
+      chunk: Examples in a chunk of Jacobian rows.
+      block: Examples in a block of residuals or of Jacobian products.
+      structured: Its share of JᵀJ is large enough to be worth many blocks.
+      modes: How it is differentiated.
+    """
+
+    keep_rows: bool
+    rows_fit: bool
+    chunk: int
+    block: int
+    structured: bool
+    modes: Modes
+
+
+class Plan(NamedTuple):
+    """How a system is solved.
+
+    Attributes:
+      form: "primal" (n × n), "dual" (m × m) or "cg" (no matrix).
+      always_qr: Factor the Jacobian itself from the first step.
+      qr_fits: There is memory for that.
+      exact_cg: Conjugate gradient runs to full accuracy.
+      terms: A plan for each term.
+    """
+
+    form: str
+    always_qr: bool
+    qr_fits: bool
+    exact_cg: bool
+    terms: list[TermPlan]
+
+
+class _Sizes(NamedTuple):
+    """Numbers per example: kept for its rows, passing through, and in the Gram products."""
+
+    kept: int
+    passing: int
+    gram: int
+    gram_work: int
+
+
+def make_plan(
+    terms: Sequence[Term], layout: Layout, solver: str, memory_limit: float | None, devices: int
+) -> Plan:
+    """The cheapest form that fits. `terms` hold one device's share of the rows."""
+    limit = default_memory_limit() if memory_limit is None else memory_limit
+    room = limit / layout.dtype.itemsize
+    sizes = [
+        _sizes(term, layout, layers) for term, layers in zip(terms, layout.layers, strict=True)
+    ]
+    pairs = list(zip(terms, sizes, strict=True))
+    n = layout.size
+    m = devices * sum(term.num_rows * term.num_outputs for term in terms)
+    kernel_work, dual_rows = _dual_sizes(terms, layout)
+    one_example = max(3 * size.kept + size.gram for size in sizes)
+    needs = {
+        "primal": _MATRIX_COPIES * n**2 + one_example,
+        "dual": _MATRIX_COPIES * m**2 + 4 * m * dual_rows,
+    }
+    dual_qr = needs["dual"] + 3 * m * n
+    if solver == "qr":
+        needs["dual"] = dual_qr
+    # A factorization runs at about a third of the rate of a matrix product.
+    costs = {
+        "primal": devices * sum(term.num_rows * size.gram_work for term, size in pairs) + n**3 / 2,
+        "dual": m**2 * kernel_work + m**3 / 2 if m < n else math.inf,
+        "cg": _CG_PRODUCTS * 2 * m * n,
+    }
+    direct = [form for form in needs if costs[form] < math.inf]
+    allowed = [form for form in direct if needs[form] <= room and solver != "cg"]
+    if solver in ("auto", "cg") and (not allowed or min(m, n) > _CG_PRODUCTS):
+        allowed.append("cg")
+    if not allowed:
+        needed = min(needs[form] for form in direct) * layout.dtype.itemsize
+        raise ValueError(
+            f"solver={solver!r} needs {_readable(needed)} for {n:,} parameters and {m:,} "
+            f"residuals, but memory_limit is {_readable(limit)}. Raise it, or use solver='auto', "
+            "which turns to conjugate gradient."
+        )
+    form = min(allowed, key=lambda form: costs[form])
+    spare = (room - (_MATRIX_COPIES * min(m, n) ** 2 if form != "cg" else 0)) / len(terms)
+    plans = [_plan_term(term, size, layout, form, spare, m // devices) for term, size in pairs]
+    exact_cg = m * n <= _CHEAP_PRODUCT
+    return Plan(form, solver == "qr", form == "primal" or dual_qr <= room, exact_cg, plans)
+
+
+def default_memory_limit() -> int:
+    """Half of the device's memory."""
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    return statistics.get("bytes_limit", 2 * _DEFAULT_LIMIT) // 2
+
+
+def _plan_term(
+    term: Term, size: _Sizes, layout: Layout, form: str, spare: float, total: int
+) -> TermPlan:
+    on_cpu = jax.default_backend() == "cpu"
+    itemsize, outputs = layout.dtype.itemsize, term.num_outputs
+    passing = size.passing * (1 + outputs)
+    fast = (_CPU_CHUNK_BYTES if on_cpu else _ACCELERATOR_CHUNK_BYTES) / itemsize
+
+    def rows_at_once(numbers: int, least: int) -> int:
+        # Half of the room is left for the higher precision, and half for what is kept.
+        most = max(1, int(min(max(fast / numbers, least), spare / 4 / numbers)))
+        return math.ceil(term.num_rows / math.ceil(term.num_rows / most))
+
+    kept = term.num_rows * size.kept
+    keep_rows = form == "dual" or (
+        kept + term.num_rows * passing <= spare / 2
+        and (not on_cpu or kept * itemsize <= _CPU_KEPT_BYTES or term.num_rows == 1)
+        and (form != "cg" or term.num_rows > 1)
+    )
+    per_row = (size.gram if form == "primal" else 0) + (0 if keep_rows else size.kept + passing)
+    chunk = rows_at_once(max(per_row, 1), max(1, _CPU_LEAST_ROWS // math.isqrt(outputs)))
+    at_once = term.num_rows if keep_rows else chunk
+    passes = max(1, int(min(spare / 4, 64 * fast) / (at_once * size.passing)))
+    modes = Modes(not term.program.contains("custom_vjp_call"), _has_reverse(term, layout), passes)
+    structured = term.num_rows * outputs >= total / 4 and term.num_rows * size.gram_work > 10**7
+    block = rows_at_once(2 * size.passing, 2 * _CPU_LEAST_ROWS)
+    rows_fit = keep_rows or (term.num_rows > 1 and size.kept <= spare / 2)
+    return TermPlan(keep_rows, rows_fit, chunk, block, structured, modes)
+
+
+def _sizes(term: Term, layout: Layout, layers: dict) -> _Sizes:
+    outputs = term.num_outputs
+    kept, large = 0, []
+    for part in layout.parts:
+        if part.leaf not in layers:
+            kept += part.size * outputs
+            continue
+        uses = num_vectors(term.program, layers[part.leaf])
+        kept += uses * (part.shape[0] + part.shape[1] * outputs)
+        if is_large_layer(part.shape[0], part.shape[1], uses, outputs):
+            large.append(part)
+    structured = sum(part.size for part in large)
+    plain = layout.size - structured
+    work = structured**2 / 2 - sum(part.size**2 for part in large) / 4
+    work += outputs * plain * (structured + 0.7 * plain)
+    gram = layout.size * (outputs if plain else 1) + structured
+    return _Sizes(kept, max(1, term.program.intermediate_size // 2), gram, int(work))
+
+
+def _dual_sizes(terms: Sequence[Term], layout: Layout) -> tuple[int, int]:
+    """Multiplications per entry of JJᵀ, and numbers kept per residual."""
+    work = kept = 0
+    for part in layout.parts:
+        layers = [layers.get(part.leaf) for layers in layout.layers]
+        pairs = zip(terms, layers, strict=True)
+        uses = max(num_vectors(t.program, layer) if layer else part.size for t, layer in pairs)
+        factored = is_thin_in_dual(part.shape, uses)
+        work += uses**2 * sum(part.shape) if factored else part.size
+        kept += uses * sum(part.shape) if factored else part.size
+    return work, kept
+
+
+def is_thin_in_dual(shape: tuple[int, ...], uses: int) -> bool:
+    """Whether a layer adds to JJᵀ more cheaply from its factors, pair of uses by pair."""
+    return len(shape) == 2 and uses**2 * sum(shape) < math.prod(shape)
+
+
+def _has_reverse(term: Term, layout: Layout) -> bool:
+    """A `while_loop` has only forward mode, unless a custom rule or no derivative covers it."""
+    if not term.program.contains("while"):
+        return True
+    total = lambda leaves, rows: term.outputs(leaves, jax.tree.map(lambda x: x[0], rows)).sum()
+    try:
+        jax.eval_shape(jax.grad(total), layout.leaves, term.rows)
+    except ValueError:
+        return False
+    return True
+
+
+def _readable(size: float) -> str:
+    power = min(int(math.log(max(size, 1), 1024)), 4)
+    return f"{size / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

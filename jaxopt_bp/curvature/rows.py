@@ -1,0 +1,189 @@
+"""Some rows of the Jacobian, kept as outer products wherever a dense layer allows.
+
+Examples lie along the last axis and an example's outputs along the one before, since matrix
+products over a contiguous last axis run fastest. Every other part is an array of size × outputs ×
+examples.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from jaxopt_bp._trees import PyTree, from_real, to_real
+from jaxopt_bp.curvature.layers import Layer
+from jaxopt_bp.curvature.layout import Layout, Part
+from jaxopt_bp.objectives.term import Term
+
+
+class Outer(NamedTuple):
+    """A layer's Jacobian, Σ over uses of inputs ⊗ sensitivities.
+
+    Attributes:
+      inputs: inputs × uses × examples.
+      sensitivities: layer outputs × uses × residuals × examples.
+    """
+
+    inputs: jax.Array
+    sensitivities: jax.Array
+
+
+type Rows = list[Outer | jax.Array]
+
+
+class Modes(NamedTuple):
+    """How a term can be differentiated, and how many passes may run at once."""
+
+    forward: bool
+    reverse: bool
+    passes: int
+
+
+def expand(part: Outer | jax.Array) -> jax.Array:
+    """The transposed Jacobian of one part, parameters × (residuals · examples)."""
+    if isinstance(part, Outer):
+        inputs, sensitivities = part
+        shape = (len(inputs) * len(sensitivities), sensitivities.shape[2] * inputs.shape[2])
+        uses = range(inputs.shape[1])
+        products = (inputs[:, None, use, None] * sensitivities[:, use] for use in uses)
+        return sum((each.reshape(shape) for each in products), jnp.zeros(shape, inputs.dtype))
+    return part.reshape(len(part), part.shape[1] * part.shape[2])
+
+
+def scale_rows(rows: Rows, factor: jax.Array) -> Rows:
+    return [
+        part._replace(sensitivities=part.sensitivities * factor)
+        if isinstance(part, Outer)
+        else part * factor
+        for part in rows
+    ]
+
+
+def pull(rows: Rows, residuals: jax.Array) -> jax.Array:
+    """Jᵀ·residuals, for residuals of shape outputs × examples."""
+
+    def one(part: Outer | jax.Array) -> jax.Array:
+        if isinstance(part, Outer):
+            return _contract_uses(part.inputs, jnp.sum(part.sensitivities * residuals, 2))
+        return expand(part) @ residuals.ravel()
+
+    return jnp.concatenate([one(part) for part in rows])
+
+
+def push(rows: Rows, pieces: list[jax.Array]) -> jax.Array:
+    """J·vector, for the vector split by part."""
+
+    def one(part: Outer | jax.Array, piece: jax.Array) -> jax.Array:
+        if isinstance(part, Outer):
+            moved = jnp.tensordot(piece.T, part.inputs, 1)
+            return jnp.sum(part.sensitivities * moved[:, :, None], (0, 1))
+        return jnp.tensordot(piece.ravel(), part, 1)
+
+    first, *others = (one(part, piece) for part, piece in zip(rows, pieces, strict=True))
+    return sum(others, first)
+
+
+def squared_columns(rows: Rows) -> jax.Array:
+    """The diagonal of JᵀJ."""
+
+    def one(part: Outer | jax.Array) -> jax.Array:
+        if isinstance(part, Outer) and part.inputs.shape[1] <= 1:
+            return _contract_uses(part.inputs**2, jnp.sum(part.sensitivities**2, 2))
+        if isinstance(part, Outer):
+            inputs, sensitivities = part
+            pairs = jnp.sum(sensitivities[:, :, None] * sensitivities[:, None], 3)
+            return _contract_uses(inputs[:, :, None] * inputs[:, None], pairs)
+        return jnp.sum(expand(part) ** 2, 1)
+
+    return jnp.concatenate([one(part) for part in rows])
+
+
+def _contract_uses(left: jax.Array, right: jax.Array) -> jax.Array:
+    return (jax.lax.collapse(left, 1) @ jax.lax.collapse(right, 1).T).ravel()
+
+
+def whiten(term: Term, outputs: jax.Array) -> jax.Array:
+    """A linear map of `outputs` whose Jacobian J makes JᵀJ the curvature of half the loss."""
+    scale = term.criterion.row_scale(jax.lax.stop_gradient(outputs))
+    return jnp.sqrt(term.weight) * scale * term.criterion.centre(outputs)
+
+
+def compute_rows(
+    term: Term, layout: Layout, layers: dict[int, Layer], modes: Modes, examples: PyTree, count: int
+) -> tuple[Rows, jax.Array]:
+    """The Jacobian rows of `count` examples, and their outputs.
+
+    A layer's sensitivities are derivatives with respect to zeros added to its products.
+    """
+    program, dtype = term.program, layout.dtype
+    uses = [use for layer in layers.values() for use in layer.uses]
+    loose = [
+        leaf
+        for part in layout.parts
+        for leaf in (part.leaf, part.bias)
+        if part.leaf not in layers and leaf is not None
+    ]
+    types = program.types
+    taps = {use.result: jnp.zeros(types[use.result].shape, types[use.result].dtype) for use in uses}
+    point = taps, {i: to_real(layout.leaves[i], dtype) for i in loose}
+
+    def one(example: PyTree) -> tuple[Rows, jax.Array]:
+        def tapped(point: Any) -> tuple[jax.Array, Any]:
+            taps, moved = point
+            leaves = [
+                from_real(moved[i], leaf) if i in moved else leaf
+                for i, leaf in enumerate(layout.leaves)
+            ]
+            sources = [use.source for use in uses]
+            (outputs,), kept = program.run([*leaves, *jax.tree.leaves(example)], taps, sources)
+            return whiten(term, outputs), (outputs, dict(zip(sources, kept, strict=True)))
+
+        (of_taps, of_leaves), (outputs, sources) = _jacobian(tapped, point, term.num_outputs, modes)
+        of_leaves = {i: jnp.moveaxis(block, 0, -1) for i, block in of_leaves.items()}
+        rows = [
+            _outer(part, layers[part.leaf], sources, of_taps, term.num_outputs, dtype)
+            if part.leaf in layers
+            else layout.arrange(part, of_leaves, (term.num_outputs,)).astype(dtype)
+            for part in layout.parts
+        ]
+        return rows, outputs
+
+    return jax.vmap(one, out_axes=-1, axis_size=count)(examples)
+
+
+def _outer(
+    part: Part, layer: Layer, sources: dict, of_taps: dict, num_outputs: int, dtype: Any
+) -> Outer:
+    inputs = [jnp.zeros((part.shape[0], 0), dtype)]
+    sensitivities = [jnp.zeros((part.shape[1], 0, num_outputs), dtype)]
+    for use in layer.uses:
+        source = jnp.moveaxis(sources[use.source], use.source_axis, 0).astype(dtype)
+        source = source.reshape(len(source), -1)
+        if part.bias is not None:
+            source = jnp.concatenate([source, jnp.full_like(source[:1], use.biased)])
+        inputs.append(source)
+        block = jnp.moveaxis(of_taps[use.result], (0, 1 + use.result_axis), (-1, 0))
+        sensitivities.append(block.reshape(part.shape[1], -1, num_outputs).astype(dtype))
+    return Outer(jnp.concatenate(inputs, 1), jnp.concatenate(sensitivities, 1))
+
+
+def _jacobian(function: Callable, point: PyTree, size: int, modes: Modes) -> tuple[PyTree, Any]:
+    """`jacrev` or `jacfwd`, whichever takes fewer passes, `modes.passes` of them at a time."""
+    flat, unravel = ravel_pytree(point)
+    forward = not modes.reverse or (modes.forward and flat.size < size)
+    count = flat.size if forward else size
+    if count <= modes.passes:
+        return (jax.jacfwd if forward else jax.jacrev)(function, has_aux=True)(point)
+
+    def in_batches(product: Callable[[jax.Array], PyTree], dtype: Any) -> PyTree:
+        along = lambda index: product(jax.nn.one_hot(index, count, dtype=dtype))
+        return jax.lax.map(along, jnp.arange(count), batch_size=modes.passes)
+
+    if forward:
+        _, linear, extra = jax.linearize(function, point, has_aux=True)
+        columns = in_batches(lambda tangent: linear(unravel(tangent)), flat.dtype)
+        return jax.vmap(unravel, 1)(columns.astype(flat.dtype)), extra
+    outputs, pullback, extra = jax.vjp(function, point, has_aux=True)
+    return in_batches(lambda cotangent: pullback(cotangent)[0], outputs.dtype), extra

@@ -1,0 +1,60 @@
+"""What the three ways to solve (JᵀJ + diag(shift))·step = -gradient have in common."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from jaxopt_bp.curvature.factorization import Pivots
+
+type Residuals = list[jax.Array]
+
+
+class Iterate(NamedTuple):
+    """A step, the residuals that it leads to, and whatever else the solver carries along."""
+
+    step: jax.Array
+    residuals: Residuals
+    memory: Any = None
+
+
+class Solver(NamedTuple):
+    """A system at one damping, ready to solve F(s) = Jᵀu(s) + shift·s + pull = 0.
+
+    Here u(s) are the true residuals after the step s, while J stays that of the start. The first
+    Newton step on F is the Levenberg-Marquardt step, and the later ones are its corrections.
+
+    Attributes:
+      start: `start(pull)` is the iterate to advance from; `pull` may be None.
+      advance: `advance(iterate, pull, is_first)` returns the next step and memory.
+      diagonal: The diagonal of JᵀJ.
+      pivots: What the factorization says about the system.
+      effective_rank: `effective_rank()` is the trace of J(JᵀJ + diag(shift))⁻¹Jᵀ.
+    """
+
+    start: Callable[[jax.Array | None], Iterate]
+    advance: Callable[[Iterate, jax.Array | None, Any], tuple[jax.Array, Any]]
+    diagonal: jax.Array
+    pivots: Pivots
+    effective_rank: Callable[[], jax.Array]
+
+
+class System(Protocol):
+    """The curvature of a problem, computed once and solved with at any damping.
+
+    Attributes:
+      peak: The largest diagonal entry of JᵀJ; unknown if the system was built as precise.
+      sampled: The curvature was estimated from some of the rows.
+    """
+
+    peak: jax.Array
+    sampled: Any
+
+    def factor(self, damping: jax.Array, precise: jax.Array) -> Solver:
+        """The solver for shift = damping + decay. Once `precise`, a system must stay so."""
+        ...
+
+
+def first_damping(peak: jax.Array) -> jax.Array:
+    """Where the damping starts unless the user says otherwise."""
+    return 1e-3 * peak
