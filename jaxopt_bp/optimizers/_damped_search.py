@@ -1,0 +1,222 @@
+"""One Levenberg-Marquardt update: try a damping, judge the step, and try again if need be."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_bp._batching import is_mapped
+from jaxopt_bp._contract import Hints
+from jaxopt_bp._trees import PyTree, working_dtype
+from jaxopt_bp.curvature import Problem, Solver, System, build_system, first_damping
+from jaxopt_bp.optimizers import _damping
+from jaxopt_bp.optimizers._corrections import corrected_step
+from jaxopt_bp.optimizers._least_squares import (
+    Forces,
+    StepInfo,
+    initial_info,
+    is_at_minimum,
+    loss_noise,
+)
+
+# On long data the curvature is estimated from this many residuals per direction that counts.
+_LEAST_OVERSAMPLING = 32.0
+_MINIBATCH_MOMENTUM = 0.8
+
+
+class Retry(NamedTuple):
+    """The search for a damping. It outlives an update only when `fit` pauses one under `vmap`.
+
+    Attributes:
+      attempts: Rejections so far; 0 between steps.
+      growth: The factor on the damping after the next rejection.
+      origin: The damping at which the search began.
+    """
+
+    attempts: jax.Array
+    growth: jax.Array
+    origin: jax.Array
+
+
+class LevenbergMarquardtState(NamedTuple):
+    """The state of `levenberg_marquardt`.
+
+    Attributes:
+      count: Updates made.
+      damping: The μ that the next update tries first; 0 until the first update has chosen one.
+      precise: The normal equations have run out of digits, so the precise factorization is on.
+      rank: About how many directions rise above the damping; 0 asks for every row.
+      oversampling: Residuals per such direction from which long data's curvature is estimated.
+      last_step: The last update, which minibatch steps carry over.
+      retry: The search for a damping.
+      info: What the last update found, among it `loss` and `accepted`.
+    """
+
+    count: jax.Array
+    damping: jax.Array
+    precise: jax.Array
+    rank: jax.Array
+    oversampling: jax.Array
+    last_step: PyTree
+    retry: Retry
+    info: StepInfo
+
+
+class Settings(NamedTuple):
+    schedule: str
+    factor: Any
+    corrections: Any
+    max_attempts: Any
+
+
+def initial_state(params: PyTree, damping: Any) -> LevenbergMarquardtState:
+    number = lambda value: jnp.array(value, working_dtype(params))
+    return LevenbergMarquardtState(
+        count=jnp.int32(0),
+        damping=number(0 if damping is None else damping),
+        precise=jnp.array(False),
+        rank=number(0),
+        oversampling=number(_LEAST_OVERSAMPLING),
+        last_step=optax.tree.zeros_like(params),
+        retry=Retry(jnp.int32(0), number(2), number(0)),
+        info=initial_info(params),
+    )
+
+
+class _Search(NamedTuple):
+    damping: jax.Array
+    precise: jax.Array
+    retry: Retry
+    step: jax.Array
+    rank: jax.Array
+    info: StepInfo
+    done: jax.Array
+
+
+def damped_update(
+    problem: Problem,
+    forces: Forces,
+    state: LevenbergMarquardtState,
+    settings: Settings,
+    hints: Hints,
+) -> tuple[PyTree, LevenbergMarquardtState, System]:
+    dtype = problem.layout.dtype
+    damping, carried = state.damping, None
+    if hints.minibatch:
+        last_step = problem.to_vector(state.last_step)
+        damping *= _damping.after_fresh_batch(problem.evaluate(-last_step)[0], problem.loss)
+        carried = _MINIBATCH_MOMENTUM * last_step
+        settings = settings._replace(corrections=0)
+    precise = state.precise & (damping > 0)
+    # Without corrections the step is the textbook one, which takes every row.
+    samples = jnp.where(settings.corrections > 0, state.rank * state.oversampling, 0)
+    system = build_system(problem, forces.decay, damping, precise, samples, state.count)
+    damping = _in_range(jnp.where(damping > 0, damping, first_damping(system.peak)))
+
+    finite = jnp.isfinite(problem.loss) & jnp.all(jnp.isfinite(forces.gradient(problem)))
+    is_new = state.retry.attempts == 0
+    origin = jnp.where(system.peak > 0, damping, state.damping)
+    retry = state.retry._replace(origin=jnp.where(is_new & finite, origin, state.retry.origin))
+    no = jnp.array(False)
+    loss = jnp.where(jnp.isnan(problem.loss), jnp.inf, problem.loss).astype(dtype)
+    info = StepInfo(loss, no, retry.attempts, ~finite, no, finite)
+    search = _Search(
+        damping, precise, retry, jnp.zeros_like(problem.point), state.rank, info, ~finite
+    )
+
+    # Under `vmap` every lane would wait for the one with the most retries.
+    pauses = is_mapped(finite) if hints.may_pause else no
+
+    def attempt(search: _Search) -> _Search:
+        solver = system.factor(search.damping, search.precise)
+        return _attempt(problem, forces, carried, settings, solver, search)
+
+    def goes_on(search: _Search) -> jax.Array:
+        return ~search.done & (~pauses | (search.retry.attempts == retry.attempts))
+
+    search = jax.lax.while_loop(goes_on, attempt, search)
+    updates = problem.to_tree(forces.confine(search.step))
+    return updates, _next_state(state, search, updates, system.sampled), system
+
+
+def _attempt(
+    problem: Problem,
+    forces: Forces,
+    carried: jax.Array | None,
+    settings: Settings,
+    solver: Solver,
+    search: _Search,
+) -> _Search:
+    damping, retry, pull = search.damping, search.retry, forces.pull
+    if carried is not None:  # Damps towards the carried step instead of towards zero.
+        kept = jnp.where(retry.attempts == 0, damping * carried, 0)
+        pull = -kept if pull is None else pull - kept
+    trial = corrected_step(problem, solver, pull, forces, settings.corrections)
+    gain = problem.loss - trial.merit
+    accepted = (
+        (gain > 0) & jnp.isfinite(gain) & jnp.all(jnp.isfinite(trial.step)) & ~solver.pivots.failed
+    )
+    predicted = trial.plain_step @ (damping * trial.plain_step - forces.gradient(problem))
+    faint = (jnp.abs(predicted) <= loss_noise(problem, solver.diagonal)) & ~solver.pivots.failed
+
+    # A faint step fails through rounding alone. If the damping is what holds it back, as it is
+    # for a parameter in tiny units, lower that; otherwise nothing is left to gain.
+    eps = float(jnp.finfo(damping.dtype).eps)
+    least = jnp.min(solver.diagonal, where=solver.diagonal > 0, initial=jnp.inf)
+    holds_back = (damping > 0.01 * solver.pivots.least) & (damping > 1e3 * eps * least)
+    probes = faint & holds_back & (retry.growth == 2)
+    stalled = faint & ~probes & ~accepted
+
+    ratio = jnp.where(predicted > 0, gain / predicted, 0).astype(damping.dtype)
+    down = _damping.after_success(settings.schedule, settings.factor, ratio, faint)
+    up = _damping.after_rejection(settings.schedule, settings.factor, retry.growth)
+    change = jnp.where(probes, _damping.PROBE, up)
+    change = jnp.where(accepted, down if carried is None else 1, change)
+    floor = jnp.where(jnp.isfinite(least), eps**2 * least, 0)
+    attempts = retry.attempts + 1
+    done = accepted | stalled | (attempts >= settings.max_attempts)
+    return _Search(
+        damping=_in_range(jnp.maximum(damping * change.astype(damping.dtype), floor)),
+        precise=solver.pivots.strained | (search.precise & ~done),
+        retry=Retry(attempts, jnp.where(probes, 2, 2 * retry.growth), retry.origin),
+        step=jnp.where(accepted, trial.step, 0),
+        rank=jnp.where(accepted, jnp.maximum(solver.pivots.rank, 1), 0),
+        info=search.info._replace(
+            loss=jnp.where(accepted, trial.loss.astype(damping.dtype), search.info.loss),
+            accepted=accepted,
+            attempts=attempts,
+            stalled=stalled,
+            at_minimum=is_at_minimum(problem, forces, solver.diagonal) & ~solver.pivots.failed,
+        ),
+        done=done,
+    )
+
+
+def _next_state(
+    state: LevenbergMarquardtState, search: _Search, updates: PyTree, sampled: Any
+) -> LevenbergMarquardtState:
+    info, done = search.info, search.done
+    # The probes of a stalled search must not linger, or run away over later updates.
+    damping = jnp.where(info.stalled, search.retry.origin, search.damping)
+    damping = jnp.where(info.finite, damping, state.damping)
+    struggled = sampled & ((info.attempts > 1) | (search.damping > search.retry.origin / 2))
+    oversampling = jnp.clip(
+        state.oversampling * jnp.where(struggled, 2, 0.9), _LEAST_OVERSAMPLING, 1e6
+    )
+    fresh = Retry(jnp.int32(0), jnp.full_like(damping, 2), search.retry.origin)
+    return LevenbergMarquardtState(
+        count=jnp.where(done, optax.safe_increment(state.count), state.count),
+        damping=damping,
+        precise=jnp.where(info.stalled, state.precise, search.precise),
+        rank=search.rank,
+        oversampling=oversampling,
+        last_step=updates,
+        retry=optax.tree.where(done, fresh, search.retry),
+        info=info._replace(stalled=info.stalled & ~jnp.asarray(sampled)),
+    )
+
+
+def _in_range(damping: jax.Array) -> jax.Array:
+    limits = jnp.finfo(damping.dtype)
+    return jnp.clip(damping, 1e3 * float(limits.tiny), 1e-3 * float(limits.max))
