@@ -1,1 +1,69 @@
 """Levenberg-Marquardt and the other variations on backpropagation, as Optax optimizers."""
+
+from jaxopt_bp import models
+from jaxopt_bp.fit import FitResult, FitState, History, Snapshot, Status, fit
+from jaxopt_bp.linesearch.exact import scale_by_exact_linesearch
+from jaxopt_bp.linesearch.golden_section import scale_by_golden_section
+from jaxopt_bp.linesearch.wolfe import scale_by_wolfe_linesearch
+from jaxopt_bp.objectives.losses import cross_entropy, robust_error, squared_error
+from jaxopt_bp.objectives.objective import Objective
+from jaxopt_bp.optimizers.bayesian_regularization import bayesian_regularization
+from jaxopt_bp.optimizers.conjugate_gradient import conjugate_gradient, scale_by_conjugate_gradient
+from jaxopt_bp.optimizers.coordinate_descent import coordinate_descent
+from jaxopt_bp.optimizers.eigenvector_descent import eigenvector_descent
+from jaxopt_bp.optimizers.gauss_newton import gauss_newton, scale_by_gauss_newton
+from jaxopt_bp.optimizers.levenberg_marquardt import levenberg_marquardt
+from jaxopt_bp.optimizers.momentum import momentum
+from jaxopt_bp.optimizers.newton import newton
+from jaxopt_bp.optimizers.quickprop import quickprop
+from jaxopt_bp.optimizers.scaled_conjugate_gradient import scaled_conjugate_gradient
+from jaxopt_bp.optimizers.steepest_descent import steepest_descent
+from jaxopt_bp.optimizers.variable_learning_rate import variable_learning_rate
+
+__all__ = [
+    "FitResult",
+    "FitState",
+    "History",
+    "Objective",
+    "Snapshot",
+    "Status",
+    "bayesian_regularization",
+    "conjugate_gradient",
+    "coordinate_descent",
+    "cross_entropy",
+    "eigenvector_descent",
+    "fit",
+    "gauss_newton",
+    "levenberg_marquardt",
+    "models",
+    "momentum",
+    "newton",
+    "quickprop",
+    "robust_error",
+    "scale_by_conjugate_gradient",
+    "scale_by_exact_linesearch",
+    "scale_by_gauss_newton",
+    "scale_by_golden_section",
+    "scale_by_wolfe_linesearch",
+    "scaled_conjugate_gradient",
+    "squared_error",
+    "steepest_descent",
+    "variable_learning_rate",
+]
+
+
+def __getattr__(name):  # TEMPORARY until every module exists
+    import importlib
+    import pathlib
+    import re
+
+    if name in ("models", "plot"):
+        return importlib.import_module(f"jaxopt_bp.{name}")
+    root = pathlib.Path(__file__).parent
+    for folder in ("optimizers", "linesearch", "objectives", "fit"):
+        for path in sorted((root / folder).glob("*.py")):
+            if re.search(rf"^(def|class) {name}\b", path.read_text(), re.M):
+                found = getattr(importlib.import_module(f"jaxopt_bp.{folder}.{path.stem}"), name)
+                globals()[name] = found
+                return found
+    raise AttributeError(name)

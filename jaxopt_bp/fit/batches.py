@@ -1,0 +1,70 @@
+"""Minibatches that cover every row in each epoch."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxopt_bp._batching import scattered_rows
+from jaxopt_bp._compile import Mixed
+from jaxopt_bp._trees import PyTree, mesh_of
+from jaxopt_bp.objectives.data import count_rows
+from jaxopt_bp.objectives.objective import Objective
+from jaxopt_bp.objectives.restricted import Restricted
+
+
+def count_batches(loss: object, data: PyTree, batch_size: int) -> int:
+    """Batches in an epoch, such that no group's batch exceeds `batch_size` rows."""
+    rows = [count_rows(part) for part in _row_parts(loss, data) if part is not None]
+    if not rows:
+        raise ValueError("batch_size needs data with one row per example, but there is none.")
+    return math.ceil(max(rows) / batch_size)
+
+
+def take_batch(
+    loss: Restricted, data: PyTree, num_batches: int, key: jax.Array, step: jax.Array
+) -> tuple[Restricted, PyTree]:
+    """The loss and data of batch number `step`. `key` is raw key data."""
+    seed = jnp.sum(key * jnp.uint32(0x01000193)) + (step // num_batches).astype(jnp.uint32)
+    objective = loss.loss.tree
+    parts = _row_parts(objective, data)
+    batches = [part if part is None else _sample(part, num_batches, step, seed) for part in parts]
+    if not isinstance(objective, Objective):
+        return loss, batches[0]
+    pairs = zip(batches, objective.split(data), strict=True)
+    data = objective.join([whole if batch is None else batch for batch, whole in pairs])
+    if objective.reduction == "sum":
+        # An epoch's batches add up to the whole loss, so penalties keep their proportion.
+        shares = [
+            1 if p is None else count_rows(p) / count_rows(b)
+            for p, b in zip(parts, batches, strict=True)
+        ]
+        objective = dataclasses.replace(
+            objective,
+            weights=tuple(
+                w * s / num_batches for w, s in zip(objective.weights, shares, strict=True)
+            ),
+            weight_decay=jax.tree.map(lambda rate: rate / num_batches, objective.weight_decay),
+        )
+    return dataclasses.replace(loss, loss=Mixed(objective)), data
+
+
+def _row_parts(loss: object, data: PyTree) -> list[PyTree]:
+    """Each group's data, or None where it cannot be cut into rows."""
+    if not isinstance(loss, Objective):
+        return [data]
+    pairs = zip(loss.groups, loss.split(data), strict=True)
+    return [part if group.per_example else None for group, part in pairs]
+
+
+def _sample(part: PyTree, num_batches: int, step: jax.Array, seed: jax.Array) -> PyTree:
+    """Equal batches overshoot the rows by a few; which rows come twice changes with the epoch."""
+    count = count_rows(part)
+    places = scattered_rows(step % num_batches, num_batches, math.ceil(count / num_batches), seed)
+    places = (places + (seed * jnp.uint32(0x9E3779B9) % count).astype(jnp.int32)) % count
+    mesh = mesh_of(part)
+    sharding = NamedSharding(mesh, PartitionSpec()) if mesh and mesh.explicit_axes else None
+    take = lambda leaf: leaf.at[places].get(mode="promise_in_bounds", out_sharding=sharding)
+    return jax.tree.map(take, part)

@@ -1,0 +1,60 @@
+"""Derivatives of a minimum with respect to whatever the loss depends on."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.sparse.linalg import cg
+
+from jaxopt_bp._jaxprs import hoist_constants
+from jaxopt_bp._trees import PyTree, ravel_real
+
+_MOST_DENSE_PARAMETERS = 2000
+_COLUMNS_AT_ONCE = 32
+
+
+def without_derivatives[T](function: Callable[[], T]) -> T:
+    """`function()`, with everything that it captures held constant."""
+    hoisted, constants = hoist_constants(function)
+    return hoisted(jax.lax.stop_gradient(constants))
+
+
+def attach_derivatives(
+    loss_fn: Callable[[PyTree], jax.Array], params: PyTree, loss: jax.Array
+) -> tuple[PyTree, jax.Array]:
+    """Returns the minimum `params` and its `loss` unchanged, but implicitly differentiable.
+
+    Nothing of the derivative is traced unless it is asked for.
+    """
+    point, unravel = ravel_real(jax.lax.stop_gradient(params))
+    function, constants = hoist_constants(lambda point: loss_fn(unravel(point)), point)
+
+    @jax.custom_jvp
+    def minimum(point: jax.Array, loss: jax.Array, constants: list) -> tuple[jax.Array, jax.Array]:
+        return point, loss
+
+    @minimum.defjvp
+    def _(primals: tuple, tangents: tuple) -> tuple:
+        def implicitly(constants: list) -> tuple[jax.Array, jax.Array]:
+            gradient = jax.grad(lambda point: function(constants, point))
+            root = jax.lax.custom_root(gradient, primals[0], lambda _, root: root, _solve)
+            return root, function(constants, root)
+
+        return minimum(*primals), jax.jvp(implicitly, (primals[2],), (tangents[2],))[1]
+
+    point, loss = minimum(point, jax.lax.stop_gradient(loss), constants)
+    return unravel(point), loss
+
+
+def _solve(hessian_product: Callable[[jax.Array], jax.Array], vector: jax.Array) -> jax.Array:
+    """The Hessian is singular where parameters are redundant; any solution then serves."""
+    size, eps = len(vector), float(jnp.finfo(vector.dtype).eps)
+    with jax.default_matmul_precision("highest"):
+        if size > _MOST_DENSE_PARAMETERS:
+            return cg(hessian_product, vector, tol=eps ** (2 / 3))[0]
+        basis = jnp.eye(size, dtype=vector.dtype)
+        hessian = jax.lax.map(hessian_product, basis, batch_size=_COLUMNS_AT_ONCE)
+        diagonal = jnp.abs(jnp.diagonal(hessian))
+        scale = jnp.where(diagonal > 0, jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1)), 0)
+        inverse = jnp.linalg.pinv(scale[:, None] * hessian * scale, rtol=10 * eps, hermitian=True)
+        return scale * (inverse @ (scale * vector))

@@ -1,0 +1,170 @@
+"""What `fit` returns."""
+
+import dataclasses
+import enum
+import html
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxopt_bp._compile import Mixed
+from jaxopt_bp._trees import PyTree
+
+
+class Status(enum.IntEnum):
+    """Why a fit ended.
+
+    Attributes:
+      CONVERGED: It is at a minimum, or met `target_loss` or `tolerance`.
+      STALLED: No step lowers the loss, yet a target is unmet or this is not a minimum.
+      MAX_STEPS: It used up `max_steps`. Continue with `state=`.
+      VALIDATION: The validation loss stopped improving.
+      NON_FINITE: The loss or its gradient is NaN or infinite.
+      INTERRUPTED: Ctrl-C or the callback ended it.
+    """
+
+    CONVERGED = 0
+    STALLED = 1
+    MAX_STEPS = 2
+    VALIDATION = 3
+    NON_FINITE = 4
+    INTERRUPTED = 5
+
+
+class History(NamedTuple):
+    """Entry i belongs to the point after i steps of this call. Entries past the end are NaN.
+
+    A field is None where the fit has no such quantity.
+
+    Attributes:
+      loss: The loss on all the data. Between evaluations of a minibatch fit it repeats.
+      validation: The validation loss, likewise.
+      batch_loss: The loss on the minibatch that led to this point, before the step.
+      damping: The optimizer's damping.
+      learning_rate: The optimizer's learning rate or step length.
+      params: With `record_params`, the trainable parameters, stacked along a first axis.
+    """
+
+    loss: Any
+    validation: Any = None
+    batch_loss: Any = None
+    damping: Any = None
+    learning_rate: Any = None
+    params: PyTree = None
+
+
+class FitState(NamedTuple):
+    """All that a fit needs to continue. It is a pytree of arrays, ready for a checkpoint.
+
+    Attributes:
+      params: The last trainable parameters, with None for leaves that are set aside.
+      optimizer: The optimizer's state.
+      step: Steps taken in all calls.
+      key: The raw data of the key that orders minibatches.
+      best_params: The best trainable parameters so far.
+      best_score: Their validation loss, or else their loss.
+      since_best: Evaluations since then, which `patience` limits.
+    """
+
+    params: PyTree
+    optimizer: PyTree
+    step: jax.Array
+    key: jax.Array
+    best_params: PyTree
+    best_score: jax.Array
+    since_best: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class FitResult:
+    """The outcome of `fit`, a pytree. Under `vmap` every array gains a leading axis.
+
+    Attributes:
+      loss: The loss of `params`.
+      num_steps: Steps taken in this call.
+      status: A `Status`, as an integer array.
+      at_minimum: The run ended where the dtype can resolve no further descent.
+      history: The `History` of this call.
+      state: Pass it as `state=` to continue.
+    """
+
+    _params: Mixed
+    loss: jax.Array
+    num_steps: jax.Array
+    status: jax.Array
+    at_minimum: jax.Array
+    history: History
+    state: FitState
+
+    @property
+    def params(self) -> PyTree:
+        """The best parameters, by validation loss if there is one, in the form they were given."""
+        return self._params.tree
+
+    @property
+    def success(self) -> jax.Array:
+        """Whether it converged, stopped on validation, or stalled at a true minimum."""
+        ended_well = (self.status == Status.CONVERGED) | (self.status == Status.VALIDATION)
+        return ended_well | ((self.status == Status.STALLED) & self.at_minimum)
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name:<12}{text}" for name, text in self._summary())
+
+    def _repr_html_(self) -> str:
+        cell = '<{0} style="text-align:left">{1}</{0}>'.format
+        rows = (cell("th", name) + cell("td", html.escape(text)) for name, text in self._summary())
+        return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
+
+    def _summary(self) -> list[tuple[str, str]]:
+        if isinstance(self.status, jax.core.Tracer) or not isinstance(
+            self.status, jax.Array | np.ndarray | np.generic
+        ):
+            return [("status", repr(self.status)), ("loss", repr(self.loss))]
+        status, loss, steps = map(np.asarray, (self.status, self.loss, self.num_steps))
+        if status.ndim:
+            counts = {each.name: int(np.sum(status == each)) for each in Status}
+            finite = loss[np.isfinite(loss)] if np.isfinite(loss).any() else loss
+            return [
+                ("fits", ", ".join(f"{count} {name}" for name, count in counts.items() if count)),
+                ("steps", f"{steps.min()} to {steps.max()}"),
+                (
+                    "loss",
+                    f"{finite.min():.6g} to {finite.max():.6g}, median {np.median(finite):.6g}",
+                ),
+            ]
+        rows = [
+            ("status", f"{Status(int(status)).name}: {self._reason()}"),
+            ("steps", str(steps)),
+            ("loss", f"{loss:.6g}, from {float(self.history.loss[0]):.6g}"),
+        ]
+        if self.history.validation is not None:
+            rows.append(("validation", f"{float(self.state.best_score):.6g}"))
+        if hasattr(found := self.state.optimizer, "effective_parameters"):
+            text = f"{found.effective_parameters:.1f} effective parameters, noise {found.noise:.3g}"
+            rows.append(("evidence", f"{text}, weight decay {found.weight_decay:.3g}"))
+        return rows
+
+    def _reason(self) -> str:
+        floor = f"at a minimum, as closely as {self.loss.dtype} can tell"
+        match Status(int(self.status)):
+            case Status.CONVERGED:
+                return floor if self.at_minimum else "the target loss or tolerance was met"
+            case Status.STALLED if self.at_minimum:
+                return f"a success: {floor}, though short of the target loss or tolerance"
+            case Status.STALLED:
+                return (
+                    "no step lowers the loss, but this may be a plateau, a saddle or a kink; "
+                    "try another start, scaled data or another step size"
+                )
+            case Status.MAX_STEPS:
+                return "out of steps; continue with state=result.state"
+            case Status.VALIDATION:
+                return "the validation loss stopped improving; params are its best"
+            case Status.NON_FINITE if self.num_steps == 0:
+                return "the loss or its gradient is not finite at the start; check data and params"
+            case Status.NON_FINITE:
+                return "the loss or its gradient became NaN or infinite; params are the best before"
+            case Status.INTERRUPTED:
+                return "params are the best so far; continue with state=result.state"

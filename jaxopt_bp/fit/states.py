@@ -1,0 +1,80 @@
+"""What `fit` reads from the state of any optimizer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_bp._trees import PyTree
+
+
+def nodes(state: PyTree) -> Iterator[Any]:
+    """Every named tuple in `state`, outermost first."""
+    is_record = lambda node: isinstance(node, tuple) and hasattr(node, "_fields")
+    for node in jax.tree.leaves(state, is_leaf=is_record):
+        if is_record(node):
+            yield node
+            yield from nodes(tuple(node))
+
+
+def find_scalar(state: PyTree, name: str) -> jax.Array | None:
+    """The first scalar field or injected hyperparameter of this name."""
+    for node in nodes(state):
+        found = getattr(node, "hyperparams", {}).get(name, getattr(node, name, None))
+        if isinstance(found, jax.Array) and found.ndim == 0:
+            return found
+    return None
+
+
+def was_rejected(state: PyTree) -> jax.Array:
+    """Whether some method found no step, and not as a routine part of its rule."""
+    rejected = jnp.array(False)
+    for node in nodes(state):
+        if "accepted" in node._fields:
+            rejected |= ~node.accepted & jnp.logical_not(getattr(node, "will_retry", False))
+    return rejected
+
+
+def stored_value_and_grad(state: PyTree) -> tuple[jax.Array, PyTree] | None:
+    """What a line search found at the new point. Only the last link of a chain knows that point."""
+    while type(state) is tuple and state:
+        state = state[-1]
+    value, grad = getattr(state, "value", None), getattr(state, "grad", None)
+    if value is None or grad is None or any(map(jnp.iscomplexobj, jax.tree.leaves(grad))):
+        return None
+    return value, grad
+
+
+def check_takes_minibatches(state: PyTree) -> None:
+    for node in nodes(state):
+        if getattr(node, "full_batch_only", False) or isinstance(node, optax.ScaleByLBFGSState):
+            raise ValueError(
+                f"This optimizer ({type(node).__name__}) needs the full batch in every step. Drop "
+                "batch_size, or use bp.levenberg_marquardt(), bp.momentum() or optax.adam()."
+            )
+
+
+def check_same_kind(stored: PyTree, fresh: PyTree, what: str) -> None:
+    def describe(tree: PyTree) -> str:
+        names = dict.fromkeys(type(node).__name__ for node in nodes(tree))
+        shapes = [f"{jnp.result_type(x)}{list(jnp.shape(x))}" for x in jax.tree.leaves(tree)]
+        return ", ".join([*list(names)[:3], *shapes[:6]]) or "nothing"
+
+    kind = lambda tree: (
+        jax.tree.structure(tree),
+        [(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in jax.tree.leaves(tree)],
+    )
+    if kind(stored) != kind(fresh):
+        raise ValueError(
+            f"state= belongs to {what}: it holds {describe(stored)}, where this call needs "
+            f"{describe(fresh)}. Repeat the earlier call's optimizer and trainable, or start "
+            "afresh from result.params without state=."
+        )
+
+
+def is_paused(state: PyTree) -> jax.Array:
+    """Whether Levenberg-Marquardt returned between two retries of one step."""
+    retries = [node.retry.attempts > 0 for node in nodes(state) if "retry" in node._fields]
+    return retries[0] if retries else jnp.array(False)
