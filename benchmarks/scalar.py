@@ -4,8 +4,8 @@
     python -m benchmarks.scalar --parts cg newton --problems rosenbrock-2 surface
 
 A race is the time until the loss first falls to a fixed fraction of its starting value, with
-compilation reported apart. Parts: `cg` and `newton` against SciPy and Optimistix, `lbfgs` for the
-choice of a default, and `first-order` for the cost of one update against Adam's.
+compilation reported apart. Parts: `cg` and `newton` against SciPy and Optimistix, `lbfgs` for
+Newton against Optax's L-BFGS, and `first-order` for the cost of one update against Adam's.
 """
 
 import functools
@@ -39,7 +39,6 @@ ROUNDS = 5
 
 def races() -> dict[str, dict[str, Solver]]:
     """The runners in each part. The first is ours, and is compared with the best of the rest."""
-    wolfe = bp.scale_by_wolfe_linesearch(curv_rtol=0.9, first_trial="one")
     return {
         "cg": {
             "our CG": optax_solver(bp.conjugate_gradient()),
@@ -51,7 +50,7 @@ def races() -> dict[str, dict[str, Solver]]:
             "SciPy Newton-CG": scipy_solver("Newton-CG"),
         },
         "lbfgs": {
-            "L-BFGS, our search": optax_solver(optax.lbfgs(linesearch=wolfe)),
+            "our Newton": optax_solver(bp.newton()),
             "optax.lbfgs": optax_solver(optax.lbfgs()),
         },
     }

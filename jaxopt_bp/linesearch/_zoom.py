@@ -83,7 +83,9 @@ def zoom(
         value, grad = value_and_gradient(call, along(params, step, direction))
         trial = Point(step, value, dot(direction, grad))
         bound = start.value + _SUFFICIENT_DECREASE * step * start.slope
-        better = _is_finite(trial) & (value <= jnp.minimum(bound, loop.best.value))
+        # A rise that rounding could explain must not overrule the slope.
+        slack = jnp.where(-step * start.slope < blur(start.value), blur(start.value), 0)
+        better = _is_finite(trial) & (value <= jnp.minimum(bound, loop.best.value) + slack)
         overshot = jnp.where(loop.beyond.step > step, trial.slope > 0, trial.slope < 0)
         best = optax.tree.where(better, trial, loop.best)
         beyond = optax.tree.where(better, optax.tree.where(overshot, loop.best, loop.beyond), trial)
@@ -114,7 +116,8 @@ def zoom(
     best = loop.best
     updates = scaled_update(best.step, direction, params)
     # The loss stops resolving progress long before the gradient does, so the gradient breaks ties.
-    accepted = (best.step > 0) & jax.lax.cond(
+    accepted = (best.step > 0) & (best.value <= start.value)
+    accepted &= jax.lax.cond(
         best.value < start.value,
         lambda: moves(params, updates),
         lambda: dot(loop.grad, loop.grad) < 0.9 * dot(start_grad, start_grad),
@@ -132,6 +135,11 @@ def zoom(
     )
 
 
+def blur(value: jax.Array) -> jax.Array:
+    """How far rounding may shift a loss: many ulps, since small residuals come of cancellation."""
+    return 1000 * jnp.finfo(value.dtype).eps * jnp.abs(value)
+
+
 def _is_finite(point: Point) -> jax.Array:
     return jnp.isfinite(point.value) & jnp.isfinite(point.slope)
 
@@ -141,8 +149,8 @@ def _interpolate(best: Point, other: Point, bracketed: jax.Array) -> jax.Array:
     span = other.step - best.step
     near, far, rise = best.slope * span, other.slope * span, other.value - best.value
     # Where the values differ by rounding alone, make them agree with the slopes.
-    noise = 8 * jnp.finfo(span.dtype).eps * jnp.abs(best.value)
-    rise = jnp.where(jnp.abs(rise) <= noise, (near + far) / 2, rise)
+    blurred = jnp.maximum(jnp.abs(rise), jnp.abs(near)) <= blur(best.value)
+    rise = jnp.where(blurred, (near + far) / 2, rise)
     fraction = _cubic_minimum(near, far, rise)
 
     # Against a steep wall a cubic retreats too slowly, and a parabola too fast.

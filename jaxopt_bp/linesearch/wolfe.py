@@ -18,7 +18,7 @@ from jaxopt_bp.linesearch._common import (
 )
 from jaxopt_bp.linesearch._derivatives import value_at
 from jaxopt_bp.linesearch._vectors import along, dot, scalar, widen, zeros_like
-from jaxopt_bp.linesearch._zoom import Point, zoom
+from jaxopt_bp.linesearch._zoom import Point, blur, zoom
 
 
 class ScaleByWolfeLinesearchState(NamedTuple):
@@ -132,7 +132,7 @@ def _guess(state: ScaleByWolfeLinesearchState, start: Point) -> jax.Array:
     like_last = state.learning_rate * jnp.clip(-state.slope / steepness, 0.1, 10)
     step = jnp.where(state.slope < 0, like_last, jax.lax.rsqrt(steepness))
     # A shorter probe would measure only the rounding error of the loss.
-    return jnp.maximum(step, 100 * jnp.finfo(step.dtype).eps * jnp.abs(start.value) / steepness)
+    return jnp.maximum(step, 4 * blur(start.value) / steepness)
 
 
 def _parabola_minimum(start: Point, probe: jax.Array, value: jax.Array) -> jax.Array:

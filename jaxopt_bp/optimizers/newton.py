@@ -129,7 +129,8 @@ def _pure_rule(
     else:
         product = lambda vector: ravel_real(hessian_times(unravel(vector)))[0]
         tolerance = 10 * float(jnp.finfo(value.dtype).eps)
-        step, _info = jax.scipy.sparse.linalg.cg(product, -gradient, tol=tolerance)
+        # The stabilised form, since plain conjugate gradient needs a positive definite matrix.
+        step, _info = jax.scipy.sparse.linalg.bicgstab(product, -gradient, tol=tolerance)
     updates = cast_like(unravel(step), params)
     accepted = jnp.all(jnp.isfinite(step)) & moves(params, updates)
     return zero_unless(accepted, updates), state._replace(

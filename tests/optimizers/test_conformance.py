@@ -48,6 +48,9 @@ TABLE = {
     "pure_newton": Row(bp.newton, {"safeguard": False}, descends_on_networks=False),
     "coordinate_descent": Row(bp.coordinate_descent),
     "eigenvector_descent": Row(bp.eigenvector_descent),
+    "levenberg_marquardt": Row(bp.levenberg_marquardt),
+    "bayesian_regularization": Row(bp.bayesian_regularization),
+    "gauss_newton": Row(bp.gauss_newton),
 }
 
 

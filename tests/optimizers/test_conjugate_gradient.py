@@ -98,6 +98,12 @@ def test_optax_searches_work_inside_and_cannot_raise_the_loss(search, converges)
     assert_no_nan(states)
 
 
+def test_slopes_steer_where_float32_blurs_the_loss():
+    lifted = lambda x: 1e5 + quadratic(x)
+    params = descend(bp.conjugate_gradient(), lifted, np.float32([-0.9, 0.6]), 3).params
+    assert_allclose(params[-1], [-1, 0.5], atol=1e-4)
+
+
 def test_the_state_holds_the_next_loss_and_gradient():
     opt = bp.conjugate_gradient()
     state = descend(opt, quadratic, X0, 1).states

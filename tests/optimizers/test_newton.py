@@ -84,6 +84,12 @@ def test_a_hessian_wider_than_one_batch_of_columns():
     assert_allclose(path.params[0], np.linalg.lstsq(root, target)[0])
 
 
+def test_pure_newton_iterates_to_the_saddle_of_a_large_quadratic():
+    curvatures = np.concatenate([np.linspace(-3, -1, 1500), np.linspace(1, 20, 1500)])
+    loss = lambda x: jnp.sum(curvatures * (x - 1) ** 2)
+    assert_allclose(descend(bp.newton(safeguard=False), loss, np.zeros(3000), 1).params, 1)
+
+
 def test_many_parameters_need_no_matrix():
     pairs = lambda x: jax.vmap(rosenbrock)(x).sum()
     path = descend(bp.newton(), pairs, np.tile([-1.2, 1.0], (25_000, 1)), 60)
