@@ -2,9 +2,12 @@
 
 import dataclasses
 import math
+import numbers
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxopt_bp._batching import scattered_rows
@@ -19,8 +22,19 @@ def count_batches(loss: object, data: PyTree, batch_size: int) -> int:
     """Batches in an epoch, such that no group's batch exceeds `batch_size` rows."""
     rows = [count_rows(part) for part in _row_parts(loss, data) if part is not None]
     if not rows:
-        raise ValueError("batch_size needs data with one row per example, but there is none.")
+        raise ValueError(
+            "batch_size needs data with one row per example, and a residual that takes one "
+            "example (per_example=True)."
+        )
     return math.ceil(max(rows) / batch_size)
+
+
+def key_data(key: Any) -> Any:
+    """Two words of a key or an integer seed, which a checkpoint can store as they are."""
+    if key is None:
+        return np.zeros(2, np.uint32)
+    is_seed = isinstance(key, numbers.Integral) or jnp.issubdtype(key.dtype, jnp.signedinteger)
+    return jax.random.key_data(jax.random.key(key) if is_seed else key)[-2:]
 
 
 def take_batch(

@@ -1,32 +1,29 @@
 """The public `fit`."""
 
-import functools
+import numbers
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxopt_bp._checks import check_count, check_range
+from jaxopt_bp._checks import check_range
 from jaxopt_bp._compile import Mixed
-from jaxopt_bp._trees import PyTree, is_array
-from jaxopt_bp.fit import loop
-from jaxopt_bp.fit.batches import count_batches
-from jaxopt_bp.fit.implicit import attach_derivatives, without_derivatives
+from jaxopt_bp._trees import PyTree
+from jaxopt_bp.fit.batches import count_batches, key_data
+from jaxopt_bp.fit.job import Job, choose_optimizer, judges_itself, prepare_data
 from jaxopt_bp.fit.parameters import split_parameters
-from jaxopt_bp.fit.result import FitResult, FitState, History, Status
-from jaxopt_bp.fit.segments import Snapshot, run_in_segments
-from jaxopt_bp.fit.stopping import RUNNING, Goals
-from jaxopt_bp.objectives.data import as_arrays, as_traced
-from jaxopt_bp.objectives.objective import Objective
+from jaxopt_bp.fit.result import FitResult, FitState
+from jaxopt_bp.fit.run import initial_state
+from jaxopt_bp.fit.segments import Snapshot, fit_in_segments
+from jaxopt_bp.fit.states import resumed
+from jaxopt_bp.fit.stopping import Goals
+from jaxopt_bp.fit.traced import fit_traced, is_tracing
+from jaxopt_bp.objectives.data import as_traced
 from jaxopt_bp.objectives.restricted import Restricted
-from jaxopt_bp.optimizers.levenberg_marquardt import levenberg_marquardt
 
-# An eager fit pads its history no further than this, and a traced one refuses more numbers.
-_LONGEST_PADDING = 10**6
-_LARGEST_TRACED_HISTORY = 10**9
+_LARGEST_COUNT = np.iinfo(np.int32).max
 
 
 def fit(
@@ -56,6 +53,7 @@ def fit(
     By default it runs until the dtype can resolve no further descent, or for `max_steps`. It
     works under `jit`, `vmap` and sharding. Derivatives of `result.params` and `result.loss` are
     implicit: they assume that the fit ended at a minimum, and do not depend on the start.
+    The rest of the result has zero derivatives.
 
     Args:
       loss: An objective such as `squared_error(residual)`, or any function
@@ -70,7 +68,7 @@ def fit(
       max_steps: The most steps in this call.
       target_loss: Stop once the loss is this low.
       tolerance: Stop once ten steps in a row each change the loss by less than this fraction.
-        Not used together with `target_loss` or `batch_size`.
+        Short of a `target_loss` that is `STALLED`. It does not go with `batch_size`.
       validation: Held-out data for the loss, which leaves out weight decay there, or a function
         of the parameters. `result.params` are then the best by this measure.
       patience: Stop after this many evaluations without a better validation loss. By default 10,
@@ -82,7 +80,7 @@ def fit(
         `args` and weights may be new.
       record_params: Keep every step's parameters in `history.params`.
       progress: Show a progress bar. By default a terminal or notebook does after three seconds.
-      callback: Called with a `Snapshot` a few times a second; a true result ends the fit. Like
+      callback: Called with a `Snapshot` a few times a second; returning True ends the fit. Like
         the bar and Ctrl-C, which returns the best so far, it has no effect under `jit` or `vmap`.
       callback_every: Call it after every so many steps instead.
 
@@ -94,123 +92,78 @@ def fit(
       >>> print(f"{result.params[0]:.4f} {result.params[1]:.4f}", result.success)
       2.0000 0.7000 True
     """
-    _check_arguments(loss, optimizer, state, tolerance)
-    check_count("max_steps", max_steps)
-    counts = {"patience": patience, "batch_size": batch_size, "evaluate_every": evaluate_every}
-    for name, count in (counts | {"callback_every": callback_every}).items():
-        if count is not None:
-            check_count(name, count, 1)
+    if not callable(loss):
+        raise TypeError(f"The first argument of fit is the loss function, not {type(loss)}.")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function of a Snapshot, not {callback!r}.")
+    max_steps = _count("max_steps", max_steps, least=0)
+    _check_needs("patience", patience, "validation", validation)
+    _check_needs("evaluate_every", evaluate_every, "batch_size", batch_size)
+    callback_every = None if callback_every is None else _count("callback_every", callback_every)
+    check_range("tolerance", tolerance, 0, closed=True)
+    if tolerance is not None and batch_size is not None:
+        raise ValueError("tolerance cannot judge noisy minibatch steps. Use validation instead.")
 
     moving, set_aside, structure = split_parameters(params, trainable)
-    is_objective = isinstance(loss, Objective)
-    prepare = lambda data: loss.prepare(data)["data"] if is_objective else _plain_data(data)
-    data = prepare(data)
-    num_batches = 1 if batch_size is None else count_batches(loss, data, batch_size)
-    job = loop.Job(
+    method = choose_optimizer(loss, optimizer)
+    data = prepare_data(loss, data, "data")
+    if isinstance(validation, numbers.Number):
+        raise TypeError(
+            f"validation takes held-out data, not {validation!r}. Split the rows first."
+        )
+    if not callable(validation):
+        validation = prepare_data(loss, validation, "validation")
+    num_batches = 1
+    if batch_size is not None:
+        num_batches = count_batches(loss, data, _count("batch_size", batch_size))
+    if validation is not None and patience is None:
+        patience = 10 if judges_itself(method) or num_batches > 1 else 100
+    job = Job(
         loss=Restricted(Mixed(loss), Mixed(set_aside), structure),
         data=data,
         args=as_traced(args),
-        optimizer=optimizer or (levenberg_marquardt() if is_objective else _scalar_default()),
-        validation=validation if callable(validation) else prepare(validation),
-        goals=Goals(*as_traced((_as_float(target_loss), _as_float(tolerance))), None),
+        optimizer=method,
+        validation=validation,
+        goals=Goals(
+            _level("target_loss", target_loss),
+            _level("tolerance", tolerance),
+            None if patience is None else np.int32(patience),
+        ),
         num_batches=num_batches,
-        evaluate_every=np.int32(evaluate_every or num_batches),
+        evaluate_every=np.int32(
+            evaluate_every if evaluate_every and num_batches > 1 else num_batches
+        ),
         record_params=bool(record_params),
     )
-    if validation is not None:
-        patience = patience or (10 if job.judges_itself or num_batches > 1 else 100)
-        job = job._replace(goals=job.goals._replace(patience=np.int32(patience)))
 
-    run, first = loop.start(job, moving, _key_data(key), state)
-    is_traced = isinstance(run.loss, jax.core.Tracer)
-    if is_traced:
-        _check_history_size(first, max_steps)
-        whole = functools.partial(loop.advance, job, run, np.int32(max_steps), max(max_steps, 1))
-        run, rest = without_derivatives(whole)
-        join = lambda entry, column: jnp.concatenate([entry[None], column[:max_steps]])
-        history = jax.tree.map(join, first, rest)
-    else:
-        if is_objective and np.isnan(run.loss):
-            job.full_loss(moving)  # Outside `jit` a bad label is an error that names it.
-        _check_validation(run)
-        job = jax.tree.map(
-            lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) and x.ndim else x, job
-        )
-        run, pieces = run_in_segments(job, run, max_steps, progress, callback, callback_every)
-        history = _join_history(first, pieces, max_steps, run.loss)
-
-    state = run.state
-    if num_batches > 1:
-        run = loop.finish_minibatches(job, run)
-        history = history._replace(loss=history.loss.at[run.steps].set(run.loss))
-    best, best_loss = run.state.best_params, run.best_loss
-    if is_traced:
-        best, best_loss = attach_derivatives(job.full_loss, best, best_loss)
-        history = jax.lax.stop_gradient(history)
-    status = jnp.where(run.status == RUNNING, np.int32(Status.MAX_STEPS), run.status)
-    found = Mixed(job.loss.complete(best))
-    return FitResult(found, best_loss, run.steps, status, run.at_minimum, history, state)
+    fresh = initial_state(method, moving, key_data(key))
+    state = fresh if state is None else resumed(state, fresh)
+    if is_tracing():
+        return fit_traced(job, state, max_steps)
+    return fit_in_segments(job, state, max_steps, progress, callback, callback_every)
 
 
-@functools.cache
-def _scalar_default() -> optax.GradientTransformation:
-    return optax.lbfgs()
-
-
-def _check_arguments(loss: Any, optimizer: Any, state: Any, tolerance: Any) -> None:
-    if not callable(loss):
-        raise TypeError(f"The first argument of fit is the loss function, not {type(loss)}.")
-    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+def _count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(
-            "optimizer must be an Optax optimizer, made by a call such as "
-            f"bp.levenberg_marquardt() or optax.adam(1e-3), not {optimizer!r}."
+            f"{name} must be a Python integer, not {value!r}. Under jit, close over it instead of "
+            "passing it as an argument."
         )
-    if state is not None and not isinstance(state, FitState):
-        raise TypeError(
-            f"state must be result.state of an earlier fit, not {type(state).__name__}."
-        )
-    check_range("tolerance", tolerance, 0, closed=True)
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return min(int(value), _LARGEST_COUNT)
 
 
-def _check_validation(run: loop.Run) -> None:
-    if run.validation is not None and np.isfinite(run.loss) and not np.isfinite(run.validation):
-        raise ValueError("The validation loss is not finite at the start. Check its data for NaN.")
+def _check_needs(name: str, count: Any, needed: str, given: Any) -> None:
+    if count is None:
+        return
+    _count(name, count)
+    if given is None:
+        raise ValueError(f"{name} has no effect without {needed}=.")
 
 
-def _check_history_size(entry: History, max_steps: int) -> None:
-    size = max_steps * sum(leaf.size for leaf in jax.tree.leaves(entry))
-    if size > _LARGEST_TRACED_HISTORY:
-        raise ValueError(
-            f"Under jit or vmap the history is allocated whole, and max_steps={max_steps:,} would "
-            f"make it {size:,} numbers. Lower max_steps and continue with state=."
-        )
-
-
-def _plain_data(data: PyTree) -> PyTree:
-    """A plain function's data may hold settings beside its tables."""
-    is_setting = lambda leaf: isinstance(leaf, str | int) or callable(leaf)
-    is_table = lambda node: type(node) is list and not any(map(is_array, node))
-    return jax.tree.map(lambda x: x if is_setting(x) else as_arrays(x), data, is_leaf=is_table)
-
-
-def _as_float(number: Any) -> Any:
-    return float(number) if isinstance(number, int) else number
-
-
-def _key_data(key: Any) -> Any:
-    if key is None:
-        return np.zeros(2, np.uint32)
-    return jax.random.key_data(jax.random.key(key) if isinstance(key, int) else key)[-2:]
-
-
-def _join_history(
-    first: History, pieces: list[History], max_steps: int, like: jax.Array
-) -> History:
-    def join(entry: np.ndarray, *columns: np.ndarray) -> np.ndarray:
-        used = sum(map(len, columns))
-        unused = max(0, min(max_steps, _LONGEST_PADDING // max(entry.size, 1)) - used)
-        padding = np.full((unused, *entry.shape), np.nan, entry.dtype)
-        return np.concatenate([entry[None], *columns, padding])
-
-    history = jax.tree.map(join, jax.device_get(first), *pieces)
-    return jax.device_put(history, like.sharding if like.committed else None)
+def _level(name: str, value: Any) -> Any:
+    """A threshold as an array, so that a new one compiles nothing."""
+    if isinstance(value, str) or np.ndim(value):
+        raise TypeError(f"{name} must be one number, not {value!r}.")
+    return value if value is None or isinstance(value, jax.Array) else np.asarray(float(value))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.scipy.sparse.linalg import cg
 
 from jaxopt_bp._jaxprs import hoist_constants
@@ -20,29 +21,40 @@ def without_derivatives[T](function: Callable[[], T]) -> T:
 
 
 def attach_derivatives(
-    loss_fn: Callable[[PyTree], jax.Array], params: PyTree, loss: jax.Array
+    loss_fn: Callable[[PyTree], jax.Array], params: PyTree, loss: jax.Array, *, is_minimiser: bool
 ) -> tuple[PyTree, jax.Array]:
     """Returns the minimum `params` and its `loss` unchanged, but implicitly differentiable.
 
     Nothing of the derivative is traced unless it is asked for.
     """
-    point, unravel = ravel_real(jax.lax.stop_gradient(params))
+    point, unravel = ravel_real(params)
     function, constants = hoist_constants(lambda point: loss_fn(unravel(point)), point)
 
     @jax.custom_jvp
     def minimum(point: jax.Array, loss: jax.Array, constants: list) -> tuple[jax.Array, jax.Array]:
         return point, loss
 
-    @minimum.defjvp
-    def _(primals: tuple, tangents: tuple) -> tuple:
-        def implicitly(constants: list) -> tuple[jax.Array, jax.Array]:
-            gradient = jax.grad(lambda point: function(constants, point))
-            root = jax.lax.custom_root(gradient, primals[0], lambda _, root: root, _solve)
-            return root, function(constants, root)
+    def minimum_jvp(primals: tuple, tangents: tuple) -> tuple:
+        if not is_minimiser:
+            raise TypeError(
+                "This optimizer does not minimise the loss alone, so fit cannot be differentiated. "
+                "Put the weight decay that it found in the objective, and use levenberg_marquardt."
+            )
+        (point, _, constants), pushes = primals, tangents[2]
+        # A constant with an infinite slope, such as the root of a zero, would make 0·inf.
+        varied = [i for i, push in enumerate(pushes) if not isinstance(push, SymbolicZero)]
 
-        return minimum(*primals), jax.jvp(implicitly, (primals[2],), (tangents[2],))[1]
+        def implicitly(changed: dict[int, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            inputs = [changed.get(i, constant) for i, constant in enumerate(constants)]
+            gradient = jax.grad(lambda point: function(inputs, point))
+            root = jax.lax.custom_root(gradient, point, lambda _, root: root, _solve)
+            return root, function(inputs, root)
 
-    point, loss = minimum(point, jax.lax.stop_gradient(loss), constants)
+        pick = lambda values: ({i: values[i] for i in varied},)
+        return minimum(*primals), jax.jvp(implicitly, pick(constants), pick(pushes))[1]
+
+    minimum.defjvp(minimum_jvp, symbolic_zeros=True)
+    point, loss = minimum(point, loss, constants)
     return unravel(point), loss
 
 

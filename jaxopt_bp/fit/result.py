@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxopt_bp._compile import Mixed
-from jaxopt_bp._trees import PyTree
+from jaxopt_bp._trees import PyTree, is_array
 
 
 class Status(enum.IntEnum):
@@ -118,9 +118,7 @@ class FitResult:
         return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
 
     def _summary(self) -> list[tuple[str, str]]:
-        if isinstance(self.status, jax.core.Tracer) or not isinstance(
-            self.status, jax.Array | np.ndarray | np.generic
-        ):
+        if isinstance(self.status, jax.core.Tracer) or not is_array(self.status):
             return [("status", repr(self.status)), ("loss", repr(self.loss))]
         status, loss, steps = map(np.asarray, (self.status, self.loss, self.num_steps))
         if status.ndim:
@@ -140,7 +138,8 @@ class FitResult:
             ("loss", f"{loss:.6g}, from {float(self.history.loss[0]):.6g}"),
         ]
         if self.history.validation is not None:
-            rows.append(("validation", f"{float(self.state.best_score):.6g}"))
+            best = np.fmin(self.state.best_score, self.history.validation[steps])
+            rows.append(("validation", f"{best:.6g} at params, its lowest"))
         if hasattr(found := self.state.optimizer, "effective_parameters"):
             text = f"{found.effective_parameters:.1f} effective parameters, noise {found.noise:.3g}"
             rows.append(("evidence", f"{text}, weight decay {found.weight_decay:.3g}"))
@@ -155,8 +154,8 @@ class FitResult:
                 return f"a success: {floor}, though short of the target loss or tolerance"
             case Status.STALLED:
                 return (
-                    "no step lowers the loss, but this may be a plateau, a saddle or a kink; "
-                    "try another start, scaled data or another step size"
+                    "the loss stopped falling, but this may be a plateau, a saddle or a kink; "
+                    "try another start, scaled data or another optimizer"
                 )
             case Status.MAX_STEPS:
                 return "out of steps; continue with state=result.state"

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp._trees import PyTree
+from jaxopt_bp._trees import PyTree, is_inexact_array
+from jaxopt_bp.fit.result import FitState
 
 
 def nodes(state: PyTree) -> Iterator[Any]:
@@ -23,9 +24,24 @@ def find_scalar(state: PyTree, name: str) -> jax.Array | None:
     """The first scalar field or injected hyperparameter of this name."""
     for node in nodes(state):
         found = getattr(node, "hyperparams", {}).get(name, getattr(node, name, None))
-        if isinstance(found, jax.Array) and found.ndim == 0:
+        if isinstance(found, jax.Array) and found.ndim == 0 and is_inexact_array(found):
             return found
     return None
+
+
+def searches(state: PyTree) -> bool:
+    """Whether some method tries its steps, and so reports on them in an `info` field."""
+    return any("info" in node._fields for node in nodes(state))
+
+
+def takes_hints(state: PyTree) -> bool:
+    """Only Levenberg-Marquardt reads `hints`, and Optax's searches refuse unknown keywords."""
+    return any("retry" in node._fields for node in nodes(state))
+
+
+def last_is_best(state: PyTree) -> bool:
+    """Whether the method minimises something other than the loss."""
+    return any(getattr(node, "last_is_best", False) for node in nodes(state))
 
 
 def was_rejected(state: PyTree) -> jax.Array:
@@ -56,7 +72,19 @@ def check_takes_minibatches(state: PyTree) -> None:
             )
 
 
-def check_same_kind(stored: PyTree, fresh: PyTree, what: str) -> None:
+def resumed(stored: Any, fresh: FitState) -> FitState:
+    """`stored`, if it can stand in for the `fresh` state of this call."""
+    if not isinstance(stored, FitState):
+        raise TypeError(
+            f"state must be result.state of an earlier fit, not {type(stored).__name__}. Restore "
+            "a checkpoint into fit(..., max_steps=0).state, which has the right form."
+        )
+    _check_same_kind(stored.params, fresh.params, "other parameters")
+    _check_same_kind(stored.optimizer, fresh.optimizer, "another optimizer")
+    return stored
+
+
+def _check_same_kind(stored: PyTree, fresh: PyTree, what: str) -> None:
     def describe(tree: PyTree) -> str:
         names = dict.fromkeys(type(node).__name__ for node in nodes(tree))
         shapes = [f"{jnp.result_type(x)}{list(jnp.shape(x))}" for x in jax.tree.leaves(tree)]

@@ -37,14 +37,16 @@ def as_traced(args: PyTree) -> PyTree:
             return leaf
         if isinstance(leaf, numbers.Number):
             return jnp.asarray(leaf)
-        return np.asarray(leaf) if hasattr(leaf, "__array__") else leaf
+        return _to_numpy(leaf, "args") if hasattr(leaf, "__array__") else leaf
 
     return jax.tree.map(convert, args)
 
 
 def count_rows(data: PyTree, name: str = "data") -> int:
     """The length of the leading axis that all leaves share."""
-    shapes = {name + jax.tree_util.keystr(p): x.shape for p, x in jax.tree.leaves_with_path(data)}
+    shapes = {
+        name + jax.tree_util.keystr(p): np.shape(x) for p, x in jax.tree.leaves_with_path(data)
+    }
     lengths = {shape[:1] for shape in shapes.values()}
     listing = ", ".join(f"{where} has shape {shape}" for where, shape in list(shapes.items())[:8])
     if not shapes or lengths == {(0,)}:
@@ -81,7 +83,9 @@ def _to_numpy(leaf: Any, where: str) -> np.ndarray:
         ) from None
     if array.dtype.kind in "mM":
         raise ValueError(f"{where} holds dates or durations. Convert them to numbers first.")
-    return array
+    # JAX takes neither a foreign byte order nor extended precision.
+    is_extended = array.dtype.kind == "f" and array.dtype.itemsize > 8
+    return array.astype(float if is_extended else array.dtype.newbyteorder("="), copy=False)
 
 
 def _check_narrowing(array: np.ndarray, where: str) -> None:
@@ -91,19 +95,22 @@ def _check_narrowing(array: np.ndarray, where: str) -> None:
         return
     table = np.atleast_1d(array)
     low, high = table.min(0).astype(float), table.max(0).astype(float)
-    size, spread = np.maximum(abs(low), abs(high)), high - low
+    with np.errstate(invalid="ignore"):  # Infinite entries are reported by the fit.
+        size, spread = np.maximum(abs(low), abs(high)), high - low
+    # Signed integers reach the residual as floats too. A spread at the rounding level of float64
+    # is a constant column.
+    single = np.finfo(np.float32)
+    blurred = (size * single.eps / 2 > _TOLERATED_BLUR * spread) & (spread > 1e-13 * size)
     if array.dtype.kind == "f":
-        info = np.finfo(narrow)
-        blur = size * info.eps / 2
-        # A spread at the rounding level of float64 is a constant column.
-        ruined = (blur > _TOLERATED_BLUR * spread) & (spread > 1e-13 * size)
-        ruined |= np.isfinite(size) & (size > float(info.max))
+        ruined = blurred | (np.isfinite(size) & (size > float(single.max)))
+        ruined |= 0 < np.max(size) < float(single.tiny)
     else:
-        ruined = size > np.iinfo(narrow).max
+        is_inexact = (array.dtype.kind == "i") & (size > 2 / single.eps)
+        ruined = (size > np.iinfo(narrow).max) | (blurred & is_inexact)
     if np.any(ruined):
         column = np.argmax(ruined)
         raise ValueError(
             f"{where} has values from {low.flat[column]:.15g} to {high.flat[column]:.15g}, which "
-            f"JAX would cut to {narrow} and so lose. Centre and scale them first, or call "
+            f"JAX would cut to 32 bits and so lose. Centre and scale them first, or call "
             "jax.config.update('jax_enable_x64', True) at the start of the program."
         )

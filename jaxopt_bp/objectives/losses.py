@@ -34,7 +34,7 @@ def squared_error(
         last. A dict of such functions makes groups; `data` is then a dict with the same keys,
         with None for a group that has no rows, such as a penalty ‖h(params)‖².
       weights: A factor on the loss of each group named; the others have 1.
-      reduction: "sum", or "mean" to divide each group by its number of real residuals.
+      reduction: "sum", or "mean" to divide each group by its number of residuals.
       weight_decay: A number, or a pytree prefix of the parameters with a number per subtree.
       per_example: False hands all of `data` to one call, for residuals that couple rows. Their
         Jacobian costs much more. A dict sets this by group.
@@ -79,9 +79,12 @@ def robust_error(
       19.25
     """
     check_choice("kind", kind, ROBUST_KINDS)
-    check_range("scale", scale, 0)
-    criterion = Robust(scale if isinstance(scale, jax.Array) else np.asarray(float(scale)), kind)
-    return _objective(criterion, residual, weights, reduction, weight_decay, per_example)
+    if np.ndim(scale):
+        raise ValueError("scale is one number. For one per output, divide the residuals by them.")
+    if not isinstance(scale, jax.core.Tracer):
+        check_range("scale", np.asarray(scale).item(), 0)
+        scale = np.asarray(float(scale))
+    return _objective(Robust(scale, kind), residual, weights, reduction, weight_decay, per_example)
 
 
 def cross_entropy(

@@ -5,7 +5,8 @@ import math
 from jaxopt_bp._jaxprs import Operation, Program
 
 # Operations that may stand between a difference and the residual that is returned.
-_PASSING = ("mul", "div", "neg", "reshape", "convert_element_type", "concatenate", "abs")
+_SCALING = ("mul", "div", "neg", "abs", "select_n", "convert_element_type")
+_PASSING = (*_SCALING, "reshape", "squeeze", "transpose", "concatenate")
 # With fewer rows than this, a constant may be as long as the data by chance.
 _FEW_ROWS = 16
 

@@ -13,6 +13,7 @@ from jaxopt_bp._compile import Mixed, jit_arrays
 from jaxopt_bp._trees import PyTree, is_inexact_array, split_leaves, to_real, working_dtype
 from jaxopt_bp.objectives.criteria import Criterion, CrossEntropy
 from jaxopt_bp.objectives.data import as_arrays, as_traced
+from jaxopt_bp.objectives.leaves import learnable_leaves
 from jaxopt_bp.objectives.term import Group, Term, bind_group, check_labels
 
 _STATIC = {"static": True}
@@ -43,7 +44,7 @@ class Objective:
         return dict(zip(names, self._evaluate(params, data, args)[1], strict=True))
 
     def replace(
-        self, *, weights: Mapping[str, Any] | None = None, weight_decay: PyTree = None
+        self, *, weights: Mapping[Any, Any] | None = None, weight_decay: PyTree = None
     ) -> "Objective":
         """A copy with other group weights or weight decay, for which nothing compiles again.
 
@@ -54,7 +55,7 @@ class Objective:
         if weights is not None:
             self._check_keys("weights", weights, complete=False)
             changes["weights"] = tuple(
-                _coefficient(group.label("weights"), weights.get(group.name or "", old))
+                _coefficient(group.label("weights"), weights.get(group.name, old))
                 for group, old in zip(self.groups, self.weights, strict=True)
             )
         if weight_decay is not None:
@@ -73,14 +74,14 @@ class Objective:
             "args": as_traced(args),
         }
 
-    def split(self, data: PyTree) -> list[PyTree]:
+    def split(self, data: PyTree, name: str = "data") -> list[PyTree]:
         """Each group's data, as arrays."""
         if self.groups[0].name is None:
-            return [as_arrays(data)]
+            return [as_arrays(data, name)]
         if data is None:
             return [None] * len(self.groups)
-        self._check_keys("data", data, complete=True)
-        return [as_arrays(data[group.name], group.label("data")) for group in self.groups]
+        self._check_keys(name, data, complete=True)
+        return [as_arrays(data[group.name], group.label(name)) for group in self.groups]
 
     def join(self, parts: list[PyTree]) -> PyTree:
         """Undoes `split`."""
@@ -99,10 +100,10 @@ class Objective:
         terms = []
         for group, weight, part in zip(self.groups, self.weights, parts, strict=True):
             with jax.default_matmul_precision("highest"):
-                term = bind_group(group, self.criterion, rebuild, leaves, part, args)
+                term, count = bind_group(group, self.criterion, rebuild, leaves, part, args)
             weight = jnp.asarray(weight, term.weight.dtype)
             if self.reduction == "mean":
-                weight /= float(term.num_rows * self.criterion.num_terms(term.num_outputs))
+                weight /= float(term.num_rows * self.criterion.num_terms(count))
             terms.append(term._replace(weight=weight))
         return terms
 
@@ -111,8 +112,8 @@ class Objective:
         if self.weight_decay is None:
             return []
         rates = broadcast_prefix("weight_decay", self.weight_decay, params)
-        pairs = zip(jax.tree.leaves(params), rates, strict=True)
-        return [(leaf, rate) for leaf, rate in pairs if is_inexact_array(leaf) and rate is not None]
+        entries = zip(jax.tree.leaves(params), rates, learnable_leaves(params), strict=True)
+        return [(leaf, rate) for leaf, rate, learns in entries if learns and rate is not None]
 
     def penalty(self, params: PyTree) -> Any:
         pairs = self.decays(params)
@@ -172,6 +173,8 @@ def _floats_as_arrays(params: PyTree) -> PyTree:
 
 
 def _coefficient(name: str, number: Any) -> Any:
+    if isinstance(number, str) or number is None:
+        raise TypeError(f"{name} takes numbers, not {number!r}.")
     if np.ndim(number):
         raise ValueError(f"{name} takes single numbers, not one of shape {np.shape(number)}.")
     if isinstance(number, jax.core.Tracer):

@@ -30,8 +30,7 @@ class Restricted:
 
     def __call__(self, params: PyTree, data: PyTree = None, args: PyTree = None) -> jax.Array:
         loss = self.loss.tree
-        names_data = list(inspect.signature(loss).parameters)[1:2] == ["data"]
-        inputs = [data] if data is not None or names_data else []
+        inputs = [data] if data is not None or _keeps_place_for_data(loss, args) else []
         with jax.default_matmul_precision("highest"):
             return loss(self.complete(params), *inputs, *([] if args is None else [args]))
 
@@ -43,6 +42,12 @@ class Restricted:
     @property
     def user_functions(self) -> tuple[Callable, ...]:
         return (self.loss.tree,)
+
+
+def _keeps_place_for_data(loss: Callable, args: PyTree) -> bool:
+    """Whether `loss(params, data, ...)` must be handed None, where it cannot use a default."""
+    second = list(inspect.signature(loss).parameters.values())[1:2]
+    return any(p.name == "data" and (args is not None or p.default is p.empty) for p in second)
 
 
 def find_objective(

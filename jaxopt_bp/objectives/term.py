@@ -1,5 +1,6 @@
 """One group of an objective, bound to its data and traced for one example."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_bp._captured import static_key
 from jaxopt_bp._jaxprs import Program
 from jaxopt_bp._trees import PyTree, mesh_of, to_real, working_dtype
 from jaxopt_bp.objectives.criteria import Criterion, CrossEntropy
@@ -18,12 +20,24 @@ from jaxopt_bp.objectives.mistakes import check_residual
 _BLOCK_ROWS = 2**14
 
 
-class Group(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group:
     """The static part of a group. The name is None for an objective of one function."""
 
     name: str | None
     function: Callable[..., PyTree]
     per_example: bool
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Group) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @property
+    def _key(self) -> tuple:
+        """A callable object may hold arrays, which can be neither hashed nor compared."""
+        return self.name, static_key(self.function), self.per_example
 
     def label(self, noun: str) -> str:
         return noun if self.name is None else f"{noun}[{self.name!r}]"
@@ -66,8 +80,11 @@ def bind_group(
     leaves: list[jax.Array],
     data: PyTree,
     args: PyTree,
-) -> Term:
-    """Traces `group` as a function of `leaves`, from which `rebuild` makes the parameters."""
+) -> tuple[Term, int]:
+    """Traces `group` as a function of `leaves`, from which `rebuild` makes the parameters.
+
+    Also returns the number of residuals of an example, among which a complex one counts once.
+    """
     data = jax.tree.map(jnp.asarray, data)
     by_row = group.per_example and data is not None
     num_rows = count_rows(data, group.label("data")) if by_row else 1
@@ -76,12 +93,17 @@ def bind_group(
         _check_pairs(data, group.label("data"))
     name = group.label("logits_fn" if classifies else "residual")
 
+    counts: list[int] = []
+
     def trace(data: PyTree) -> Program:
         def flat_outputs(leaves: list[jax.Array], example: Any) -> jax.Array:
             given = example if by_row else data
             inputs = [] if data is None else [given[0] if classifies else given]
             shared = [] if args is None else [args]
-            return _flatten(group.function(rebuild(leaves), *inputs, *shared), name)
+            outputs = _output_arrays(group.function(rebuild(leaves), *inputs, *shared), name)
+            counts.append(sum(array.size for array in outputs))
+            dtype = working_dtype(outputs)
+            return jnp.concatenate([to_real(array, dtype).ravel() for array in outputs])
 
         row = lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype)
         return Program(flat_outputs, leaves, jax.tree.map(row, data) if by_row else None)
@@ -94,7 +116,7 @@ def bind_group(
     if not classifies:
         check_residual(program, len(leaves), num_rows if by_row else None, name)
     weight = jnp.ones((), program.types[program.outputs[0]].dtype)
-    return Term(program, criterion, data if by_row else None, num_rows, weight)
+    return Term(program, criterion, data if by_row else None, num_rows, weight), counts[-1]
 
 
 def _trace_with_floats(
@@ -110,20 +132,19 @@ def _trace_with_floats(
         candidate = [*leaves[:i], leaves[i].astype(dtype), *leaves[i + 1 :]]
         try:
             program, leaves = trace(structure.unflatten(candidate)), candidate
-        except (TypeError, ValueError, IndexError):
+        except Exception:  # If integers are not the cause, the last trace raises it again.
             continue
     data = structure.unflatten(leaves)
     return data, program or trace(data)
 
 
-def _flatten(outputs: PyTree, name: str) -> jax.Array:
+def _output_arrays(outputs: PyTree, name: str) -> list[jax.Array]:
     arrays = [jnp.asarray(leaf) for leaf in jax.tree.leaves(outputs)]
     if not sum(array.size for array in arrays):
         raise ValueError(
             f"{name} returned no numbers. It must return an array or a pytree of them."
         )
-    dtype = working_dtype(arrays)
-    return jnp.concatenate([to_real(array, dtype).ravel() for array in arrays])
+    return arrays
 
 
 def _describe_call(name: str, data: PyTree, by_row: bool, args: PyTree) -> str:

@@ -1,0 +1,78 @@
+"""Whether a point where an optimizer has come to rest is a minimum of any scalar loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.sparse.linalg import cg
+
+from jaxopt_bp._trees import PyTree, ravel_real, rounding_unit
+
+_MOST_ITERATIONS = 30
+# Where the loss curves downwards, Newton's step points uphill and is too short.
+_NEWTON_SHARES = (1, 1 / 8, 1 / 64, -1 / 8, -1, -8, -64)
+_SADDLE_TRIALS = 8
+
+
+def is_minimum(
+    loss_fn: Callable[[PyTree], jax.Array],
+    params: PyTree,
+    loss: jax.Array,
+    grad: PyTree,
+    lenient: jax.Array,
+) -> jax.Array:
+    """Whether no trial lowers the loss by more than rounding, and the loss is not merely flat.
+
+    Trials go downhill, along a Newton step, which finds the floor of a narrow valley, and at
+    random among the parameters that have no gradient, which finds the way off a saddle. A method
+    that has given up deserves a `lenient` verdict: half the digits of the loss then suffice.
+    """
+    eps = rounding_unit(params)
+    (point, unravel), slope = ravel_real(params), ravel_real(grad)[0]
+    flat_loss = lambda point: loss_fn(unravel(point))
+    # Neither measure of a parameter suits all: it may be small by its units, or by chance.
+    own, unit = jnp.abs(point), jnp.maximum(jnp.abs(point), 1)
+    downhill = jnp.where(slope > 0, -1, 1).astype(point.dtype)
+    newton_step = lambda scale: _newton_step(flat_loss, point, slope, scale, eps**0.5)
+    newton = jax.lax.map(newton_step, jnp.stack([own, unit]))
+    chance = jax.random.normal(jax.random.key(0), (_SADDLE_TRIALS, len(point)), point.dtype)
+
+    def rises(steps: Any) -> jax.Array:
+        losses = jax.lax.map(lambda step: flat_loss(point + step), steps)
+        return jnp.where(jnp.isnan(losses), jnp.inf, losses - loss)
+
+    lengths = [4 * eps * own, eps ** (2 / 3) * own, *(each * unit for each in (eps**0.25, 0.1, 1))]
+    sides = jnp.stack([sign * length * downhill for length in lengths for sign in (1, -1)])
+    trials = jnp.concatenate(
+        [
+            downhill * jnp.stack([eps**0.5 * own, eps**0.5 * unit, eps**0.25 * unit]),
+            *(share * newton for share in _NEWTON_SHARES),
+            jnp.where(slope == 0, eps**0.25 * unit * chance, 0),
+        ]
+    )
+    on_sides, on_trials = jnp.split(rises(jnp.concatenate([sides, trials])), [len(sides)])
+    blurs, walls = jnp.split(on_sides.reshape(-1, 2), [2])
+
+    # Parameters are known to a few digits short of all, which excuses a short trial's gain.
+    fine, coarse = jnp.max(blurs, axis=1, where=jnp.isfinite(blurs), initial=0)
+    is_short = jnp.all(jnp.abs(trials) <= eps ** (1 / 3) * unit, axis=1)
+    digits = jnp.where(lenient, rounding_unit(loss) ** 0.5, 100 * rounding_unit(loss))
+    noise = digits * jnp.abs(loss) + jnp.where(is_short | lenient, coarse, fine)
+    is_hollow = jnp.any(jnp.all(walls > 0, axis=1)) | (loss == 0)
+    return is_hollow & jnp.all(on_trials >= -noise)
+
+
+def _newton_step(
+    loss_fn: Callable, point: jax.Array, slope: jax.Array, scale: jax.Array, reach: float
+) -> jax.Array:
+    """Compares gradients a `reach` apart, since a loss need not have second derivatives."""
+    size = jnp.max(jnp.abs(scale * slope))
+
+    def change_of_slope(direction: jax.Array) -> jax.Array:
+        length = jnp.maximum(jnp.max(jnp.abs(direction)), jnp.finfo(point.dtype).tiny ** 0.5)
+        ahead = jax.grad(loss_fn)(point + reach * scale * (direction / length))
+        return scale * (ahead - slope) / size * (length / reach)
+
+    iterations = min(2 * len(point), _MOST_ITERATIONS)
+    return scale * cg(change_of_slope, -scale * slope / size, tol=reach, maxiter=iterations)[0]

@@ -1,0 +1,138 @@
+"""A call of `fit` in progress: how it begins, and how it keeps the best point."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_bp._batching import any_lane
+from jaxopt_bp._compile import jit_arrays
+from jaxopt_bp._trees import PyTree, rounding_unit, working_dtype
+from jaxopt_bp.fit import states
+from jaxopt_bp.fit.job import Job, judges_itself
+from jaxopt_bp.fit.result import FitState, History
+from jaxopt_bp.fit.stopping import Pace, decide, initial_pace, total_size
+
+
+class Run(NamedTuple):
+    """What the loop carries.
+
+    Attributes:
+      state: What outlives the call.
+      loss: The loss on all data, as last evaluated.
+      validation: The validation loss likewise, or None.
+      grad: The gradient of `loss`, or None where the steps do not need it.
+      batch_loss: The loss on the last minibatch, or None.
+      best_loss: The loss of `state.best_params`.
+      steps: Steps taken in this call.
+      pace: Whether the run still gets anywhere.
+      status: A `Status`, or RUNNING or IN_DOUBT.
+      at_minimum: The run has ended at a minimum.
+    """
+
+    state: FitState
+    loss: jax.Array
+    validation: Any
+    grad: PyTree
+    batch_loss: Any
+    best_loss: jax.Array
+    steps: jax.Array
+    pace: Pace
+    status: jax.Array
+    at_minimum: jax.Array
+
+
+@jit_arrays
+def initial_state(optimizer: optax.GradientTransformation, params: PyTree, key: Any) -> FitState:
+    # A weak type would change in the first step, and so compile the loop twice.
+    strong = lambda tree: jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
+    params, zero = strong(params), jnp.int32(0)
+    worst = jnp.array(jnp.inf, working_dtype(params))
+    return FitState(params, strong(optimizer.init(params)), zero, key, params, worst, zero)
+
+
+@jit_arrays
+def start(job: Job, state: FitState) -> tuple[Run, History]:
+    """Evaluates the last and the best point afresh, since data and weights may be new."""
+    params, grad, finite = state.params, None, True
+    if job.num_batches > 1:
+        states.check_takes_minibatches(state.optimizer)
+    if job.num_batches > 1 or judges_itself(job.optimizer):
+        loss = job.full_loss(params)
+    else:
+        loss, grad = value_and_grad(job.full_loss, params)
+        finite = jnp.isfinite(total_size(grad))
+    validation = job.validation_loss(params)
+    best_loss, best_validation = jax.lax.cond(
+        any_lane(state.step > 0),
+        lambda: (job.full_loss(state.best_params), job.validation_loss(state.best_params)),
+        lambda: (loss, validation),
+    )
+    run = Run(
+        state=_rescore(job, state, _score(state, best_loss, best_validation)),
+        loss=loss,
+        validation=validation,
+        grad=grad,
+        batch_loss=jnp.full_like(loss, jnp.nan) if job.num_batches > 1 else None,
+        best_loss=best_loss,
+        steps=jnp.int32(0),
+        pace=initial_pace(loss),
+        status=decide(job.goals, params, loss, finite=finite),
+        at_minimum=jnp.array(False),
+    )
+    # A minibatch fit that was cut between two evaluations must not gain one by it.
+    noted = note_best(run, state.step % job.evaluate_every == 0)
+    since_best = jnp.minimum(noted.state.since_best, run.state.since_best)
+    run = noted._replace(state=noted.state._replace(since_best=since_best))
+    return run, history_entry(job, run)
+
+
+def note_best(run: Run, counts: Any = True) -> Run:
+    """If this evaluation `counts`, it becomes the best one or uses up patience."""
+    state, score = run.state, _score(run.state, run.loss, run.validation)
+    if run.validation is None:
+        ranks_higher = (score <= state.best_score) | states.last_is_best(state.optimizer)
+        is_best = counts & jnp.isfinite(score) & ranks_higher
+    else:
+        is_best = counts & (score < state.best_score)
+    best_params, best_score, best_loss, since_best = optax.tree.where(
+        is_best,
+        (state.params, score, run.loss, 0),
+        (state.best_params, state.best_score, run.best_loss, state.since_best + counts),
+    )
+    state = state._replace(best_params=best_params, best_score=best_score, since_best=since_best)
+    return run._replace(state=state, best_loss=best_loss)
+
+
+def history_entry(job: Job, run: Run) -> History:
+    return History(
+        loss=run.loss,
+        validation=run.validation,
+        batch_loss=run.batch_loss,
+        damping=states.find_scalar(run.state.optimizer, "damping"),
+        learning_rate=states.find_scalar(run.state.optimizer, "learning_rate"),
+        params=run.state.params if job.record_params else None,
+    )
+
+
+def value_and_grad(loss_fn: Callable, params: PyTree) -> tuple[jax.Array, PyTree]:
+    """The gradient is conjugated, as Optax expects of complex parameters."""
+    value, grad = jax.value_and_grad(loss_fn)(params)
+    return value, optax.tree.conj(grad)
+
+
+def _score(state: FitState, loss: jax.Array, validation: jax.Array | None) -> jax.Array:
+    score = loss if validation is None else validation
+    usable = jnp.isfinite(score) & jnp.isfinite(loss)
+    return jnp.where(usable, score, jnp.inf).astype(state.best_score.dtype)
+
+
+def _rescore(job: Job, state: FitState, score: jax.Array) -> FitState:
+    """Patience starts anew if the measure has changed, or if it was what ended the last call."""
+    keeps_waiting = jnp.isclose(score, state.best_score, rounding_unit(score) ** 0.5, atol=0)
+    if job.goals.patience is not None:
+        keeps_waiting &= state.since_best < job.goals.patience
+    since_best = jnp.where(keeps_waiting, state.since_best, 0)
+    return state._replace(best_score=score, since_best=since_best)

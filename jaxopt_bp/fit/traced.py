@@ -1,0 +1,56 @@
+"""Runs a fit under `jit`, `vmap` or differentiation, as one loop."""
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
+
+from jaxopt_bp._compile import Mixed
+from jaxopt_bp.fit import loop, states
+from jaxopt_bp.fit.implicit import attach_derivatives, without_derivatives
+from jaxopt_bp.fit.job import Job
+from jaxopt_bp.fit.result import FitResult, FitState, History
+from jaxopt_bp.fit.run import Run, start
+
+_LARGEST_HISTORY = 10**9
+
+
+def is_tracing() -> bool:
+    """The arguments cannot tell, since an optimizer may have captured a traced learning rate."""
+    current = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return current != get_opaque_trace_state()
+
+
+def fit_traced(job: Job, state: FitState, max_steps: int) -> FitResult:
+    def whole() -> tuple[Run, History, FitState]:
+        run, first = start(job, state)
+        _check_history_size(first, max_steps)
+        run, history = loop.run_whole(job, run, max_steps)
+        if job.num_batches == 1:
+            return run, history, run.state
+        last = loop.finish_minibatches(job, run)
+        patch = lambda column, entry: None if entry is None else column.at[run.steps].set(entry)
+        history = history._replace(
+            loss=patch(history.loss, last.loss),
+            validation=patch(history.validation, last.validation),
+        )
+        return last, history, run.state
+
+    run, history, state = without_derivatives(whole)
+    best, loss = attach_derivatives(
+        job.full_loss,
+        run.state.best_params,
+        run.best_loss,
+        is_minimiser=not states.last_is_best(state.optimizer),
+    )
+    params, status = Mixed(job.loss.complete(best)), jnp.int32(loop.final_status(run.status))
+    return FitResult(params, loss, run.steps, status, run.at_minimum, history, state)
+
+
+def _check_history_size(entry: History, max_steps: int) -> None:
+    size = max_steps * sum(leaf.size for leaf in jax.tree.leaves(entry))
+    if size > _LARGEST_HISTORY:
+        raise ValueError(
+            f"Under jit or vmap the history is allocated whole, and max_steps={max_steps:,} would "
+            f"make it {size:,} numbers. Lower max_steps and continue with state=."
+        )

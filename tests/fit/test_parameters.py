@@ -1,0 +1,99 @@
+"""Whole models go in, and what is not trained comes back unchanged."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen
+
+import jaxopt_bp as bp
+from tests.fit.curve import EXACT, LOSS, NOISY, OPTIMUM, START, TRUTH, T, assert_same, status
+
+X = np.random.default_rng(0).normal(size=(16, 2))
+DATA = X, np.sin(X[:, :1]) * X[:, 1:]
+BY_ROW = bp.squared_error(lambda model, row: model(row[0]) - row[1])
+
+
+def test_frozen_parameters_stay_and_the_rest_reach_their_own_optimum():
+    start, mask = (np.array(1.0), np.array(1.0), np.array(0.0)), (True, False, True)
+    a, c = np.linalg.lstsq(np.stack([np.exp(-T), T**0], 1), EXACT[1])[0]
+    for trainable in (mask, lambda params: mask):
+        result = bp.fit(LOSS, start, EXACT, trainable=trainable)
+        assert_same(result.params, (a, 1, c), rtol=1e-7)
+        assert result.params[1] is start[1]
+    decayed = bp.fit(LOSS, start, EXACT, optax.adamw(0.1, weight_decay=1), trainable=mask)
+    assert decayed.state.params[1] is None
+
+
+def test_python_numbers_are_trained_where_there_are_no_arrays():
+    assert_same(bp.fit(LOSS, [1, 1.0, 0], EXACT).params, list(TRUTH), rtol=1e-9)
+    loss = lambda p: (p["a"] - p["b"]) ** 2
+    for params in ({"a": jnp.ones(()), "b": 2.0}, {"a": 1.0, "b": 2}):
+        with pytest.warns(UserWarning, match=r"params\['b'\] is a Python .* not trained"):
+            assert bp.fit(loss, params, None, optax.sgd(0.5), max_steps=1).params == {
+                "a": 2,
+                "b": 2,
+            }
+
+
+@pytest.mark.parametrize(
+    ("dtype", "optimizer"),
+    [
+        (jnp.bfloat16, None),
+        (jnp.float16, optax.lbfgs()),
+        (jnp.bfloat16, bp.conjugate_gradient()),
+        (jnp.float32, None),
+        (jnp.float32, optax.lbfgs()),
+    ],
+)
+def test_parameters_narrower_than_the_data_keep_their_dtype(dtype, optimizer):
+    result = bp.fit(LOSS, jnp.asarray(START, dtype), NOISY, optimizer)
+    assert (status(result), result.params.dtype) == ("CONVERGED", dtype)
+    assert_same(np.float64(result.params), OPTIMUM, atol=max(1e-4, 8 * float(jnp.finfo(dtype).eps)))
+
+
+def test_an_equinox_model():
+    model = eqx.nn.MLP(2, 1, 6, 1, jnp.tanh, key=jax.random.key(0))
+    mask = eqx.tree_at(lambda m: m.layers[1].bias, jax.tree.map(lambda _: True, model), False)
+    result = bp.fit(BY_ROW, model, DATA, trainable=mask, max_steps=60)
+    assert result.params.activation is jnp.tanh
+    assert result.params.layers[1].bias is model.layers[1].bias
+    assert np.sum((jax.vmap(result.params)(X) - DATA[1]) ** 2) < 1e-6
+
+
+def test_a_linen_model():
+    net = linen.Sequential([linen.Dense(6), jnp.tanh, linen.Dense(1)])
+    loss = bp.squared_error(lambda p, row: net.apply(p, row[0]) - row[1])
+    result = bp.fit(loss, net.init(jax.random.key(0), X[0]), DATA, max_steps=60)
+    assert np.sum((net.apply(result.params, X) - DATA[1]) ** 2) < 1e-6
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_an_nnx_model_keeps_its_statistics_and_random_state(training):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    rngs = nnx.Rngs(0)
+    norm, dropout = nnx.BatchNorm(6, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
+    first, last = nnx.Linear(2, 6, rngs=rngs), nnx.Linear(6, 1, rngs=rngs)
+    model = nnx.Sequential(first, norm, jnp.tanh, dropout, last)
+    (model.train if training else model.eval)()
+    loss = bp.squared_error(BY_ROW.groups[0].function, per_example=not training, weight_decay=1e-6)
+    weights = jax.tree.leaves(nnx.state(model, nnx.Param))
+    errors = nnx.clone(model)(X) - DATA[1]
+    expected = np.sum(errors**2) + 1e-6 * sum(np.sum(w**2) for w in weights)
+
+    result = bp.fit(loss, model, DATA, max_steps=30)
+    assert result.history.loss[0] == pytest.approx(float(expected), abs=3e-6)
+    assert result.loss < 0.01
+    assert_same(jax.tree.leaves(nnx.state(model, nnx.Param)), weights)
+    assert_same(result.params.layers[1].var[...], np.ones(6))
+    assert result.params.layers[3].rngs.count[...] == dropout.rngs.count[...] == 0
+    assert np.sum((result.params(X) - DATA[1]) ** 2) < 0.01
+
+
+def test_an_nnx_variable_in_two_layers_is_not_silently_untied():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"nnx\.split"):
+        bp.fit(BY_ROW, nnx.Sequential(layer, jnp.tanh, layer), DATA)

@@ -1,0 +1,70 @@
+"""Residuals that would run but mean the wrong thing are refused, and their neighbours are not."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxopt_bp as bp
+
+X = np.linspace(0, 1, 20)[:, None]
+Y, W = np.sin(X[:, 0]), np.full((1, 1), 2.0)
+ERRORS = 2 * X[:, 0] - Y
+
+
+@pytest.mark.parametrize(
+    "residual",
+    [
+        lambda w, d: d[0] @ w - d[1],
+        lambda w, d: (d[1] - d[0] @ w).ravel() / 0.1,
+        lambda w, d: jnp.where(d[1] > 0, d[0] @ w - d[1], 0).T,
+        jax.jit(lambda w, d: (w[0], d[0] @ w - d[1])),
+    ],
+)
+def test_a_column_minus_a_vector_is_refused(residual):
+    with pytest.raises(ValueError, match="each prediction meets every target"):
+        bp.squared_error(residual, per_example=False)(W, (X, Y))
+
+
+def test_a_column_minus_a_vector_is_refused_within_an_example_and_by_fit():
+    loss = bp.squared_error(lambda w, row: w * row[0][:, None] - row[1])
+    with pytest.raises(ValueError, match="each prediction meets every target"):
+        bp.fit(loss, W, (np.ones((5, 3)), np.ones((5, 3))))
+
+
+def test_captured_data_is_refused_where_rows_are_given_too():
+    with pytest.raises(ValueError, match="never uses its example"):
+        bp.squared_error(lambda w, row: (X @ w)[:, 0] - Y)(W, (X, Y))
+    with pytest.raises(ValueError, match="all 20 targets"):
+        bp.squared_error(lambda w, x: x @ w - Y)(W, X)
+
+
+def test_a_batch_residual_that_fails_is_told_the_fix():
+    with pytest.raises(IndexError, match="per_example=False"):
+        bp.squared_error(lambda w, data: w[0] * data[0][:, 0] - data[1])(W, (X, Y))
+
+
+GRID = np.arange(3.0)
+LEGITIMATE = {
+    "one output, scalar target": (lambda w, r: r[0] @ w - r[1], ERRORS),
+    "pairs inside the model": (
+        lambda w, r: jnp.sum(w[0] * GRID[:, None] - GRID) * r[0] - r[1],
+        9 * X[:, 0] - Y,
+    ),
+    "pairs of parameters": (
+        lambda w, r: r[1] * (w[0] * GRID[:, None] - w[0] * GRID),
+        2 * Y[:, None, None] * (GRID[:, None] - GRID),
+    ),
+    "pairs declared": (
+        lambda w, r: jnp.broadcast_to(w * GRID[:, None], (3, 3)) - r[1] * GRID,
+        2 * GRID[:, None] - Y[:, None, None] * GRID,
+    ),
+    "replicates": (lambda w, r: r[0] @ w - r[1] * np.ones(20), np.repeat(ERRORS, 20)),
+    "shared target": (lambda w, r: w[0] * r[0] * GRID - GRID, 2 * X * GRID - GRID),
+}
+
+
+@pytest.mark.parametrize("name", LEGITIMATE)
+def test_legitimate_residuals_pass(name):
+    residual, errors = LEGITIMATE[name]
+    assert bp.squared_error(residual)(W, (X, Y)) == pytest.approx(np.sum(errors**2))
