@@ -7,20 +7,23 @@ import jax.numpy as jnp
 
 from jaxopt_bp._checks import check_choice, check_range
 from jaxopt_bp.curvature.dual import Dual
+from jaxopt_bp.curvature.factorization import minima_and_sums
 from jaxopt_bp.curvature.matrix_free import MatrixFree
 from jaxopt_bp.curvature.plan import SOLVERS
 from jaxopt_bp.curvature.primal import Primal
 from jaxopt_bp.curvature.problem import Problem, on_problem, place_like
-from jaxopt_bp.curvature.system import Iterate, Solver, System, first_damping
+from jaxopt_bp.curvature.system import Iterate, Solver, System, advance_carefully, first_damping
 
 __all__ = [
     "Iterate",
     "Problem",
     "Solver",
     "System",
+    "advance_carefully",
     "build_system",
     "check_solver",
     "first_damping",
+    "minima_and_sums",
     "on_problem",
     "place_like",
     "solve_once",
@@ -86,7 +89,7 @@ def solve_once(
     def attempt(carry: tuple) -> tuple:
         count = carry[0]
         solver = system.factor(jnp.where(count == 2, ridge, damping), count >= 1)
-        step, _ = solver.advance(solver.start(pull), pull, True)
+        step, _ = advance_carefully(problem, solver, solver.start(pull), pull, True)
         # A pivot this small is rounding where the true one is zero.
         singular = solver.pivots.failed | (solver.pivots.ratio < 100 * float(limits.eps) ** 1.5)
         usable = ~jnp.where(count == 0, solver.pivots.strained, singular)

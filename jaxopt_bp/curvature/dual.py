@@ -1,6 +1,8 @@
 """The m × m system, for fewer residuals than parameters."""
 
 import itertools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -38,7 +40,7 @@ class Dual:
             self._metric = (damping + self._least_decay) / (damping + decay)
         if not problem.plan.always_qr:
             dtype, size = problem.layout.dtype, sum(problem.lengths)
-            unused = lambda: jnp.zeros((size, size), dtype)
+            unused = lambda: jnp.zeros(size * size, dtype)
             self._kernel = jax.lax.cond(any_lane(precise), unused, lambda: self._accumulate(dtype))
 
     def factor(self, damping: jax.Array, precise: jax.Array) -> Solver:
@@ -49,12 +51,12 @@ class Dual:
 
         def by_qr() -> jax.Array:
             rows = jnp.concatenate([row_ops.expand(part) for part in self._joined(dtype)])
-            return factorization.absorb(jnp.sqrt(level) * jnp.eye(size, dtype=dtype), rows).T
+            return factorization.absorb(jnp.sqrt(level) * jnp.eye(size, dtype=dtype), rows).ravel()
 
         if problem.plan.always_qr:
-            lower = by_qr()
+            upper = by_qr()
         else:
-            lower = factorization.choose_factor(
+            upper = factorization.choose_factor(
                 precise,
                 lambda: factorization.cholesky(self._kernel, level),
                 lambda: factorization.cholesky(self._accumulate(jnp.float64), level).astype(dtype),
@@ -62,18 +64,19 @@ class Dual:
                 dtype,
             )
 
+        solve = factorization.solver(upper)
+
         # A step is metric·(Jᵀ·multipliers - pull / level); the memory holds the multipliers.
         def start(pull: jax.Array | None) -> Iterate:
             multipliers = jnp.zeros(size, dtype)
             if pull is None:
                 return Iterate(jnp.zeros_like(problem.point), problem.residuals, multipliers)
             step = -metric * pull / level
-            moved = [row_ops.push(rows, problem.layout.split(step)) for rows in self._kept]
-            return Iterate(step, jax.tree.map(jnp.add, problem.residuals, moved), multipliers)
+            return Iterate(step, problem.predict(problem.residuals, step), multipliers)
 
         def advance(iterate: Iterate, pull: Any, is_first: Any) -> tuple[jax.Array, jax.Array]:
             residuals = jnp.concatenate([each.ravel() for each in iterate.residuals])
-            change = -factorization.solve(lower, residuals + level * iterate.memory)
+            change = -solve(residuals + level * iterate.memory)
             return iterate.step + metric * problem.pull(
                 self._by_term(change)
             ), iterate.memory + change
@@ -82,8 +85,8 @@ class Dual:
             start=start,
             advance=advance,
             diagonal=self._diagonal,
-            pivots=factorization.read_pivots(lower, level),
-            effective_rank=lambda: jnp.sum(1 - level * factorization.inverse_diagonal(lower)),
+            pivots=factorization.read_pivots(upper, level)[0],
+            effective_rank=lambda: factorization.effective_rank(upper, level),
         )
 
     def _by_term(self, vector: jax.Array) -> Residuals:
@@ -92,15 +95,31 @@ class Dual:
 
     def _accumulate(self, dtype: Any) -> jax.Array:
         """Σ (AᵀA)∘(SᵀS) over layers and their pairs of uses, plus one product for the rest."""
-        parts = self._joined(dtype)
+        parts, size = self._joined(dtype), sum(self._problem.lengths)
         plain = [row_ops.expand(part) for part in parts if not isinstance(part, Outer)]
-        kernel = jnp.zeros((sum(self._problem.lengths),) * 2, dtype)
-        if plain:
-            kernel = _inner(*[jnp.concatenate(plain)] * 2)
-        for part in parts:
-            if isinstance(part, Outer):
-                kernel = _add_layer(kernel, part.inputs, part.sensitivities[:, :, 0])
-        return kernel
+        plain = jnp.concatenate(plain) if plain else None
+        layers = [part for part in parts if isinstance(part, Outer) and part.inputs.shape[1]]
+        height = self._problem.plan.kernel_rows
+
+        def stripe(start: Any) -> jax.Array:
+            def inner(left: jax.Array, right: jax.Array) -> jax.Array:
+                left = jax.lax.dynamic_slice_in_dim(left, start, height, 1)
+                # XLA would fold the transpose into a product that runs at half the rate.
+                return jax.lax.optimization_barrier(left.T) @ right
+
+            total = jnp.zeros((height, size), dtype) if plain is None else inner(plain, plain)
+            for inputs, sensitivities in layers:
+                total = _add_layer(total, inner, inputs, sensitivities[:, :, 0])
+            return total
+
+        def write(index: jax.Array, kernel: jax.Array) -> jax.Array:
+            start = jnp.minimum(index * height, size - height)
+            return jax.lax.dynamic_update_slice_in_dim(kernel, stripe(start), start, 0)
+
+        if height == size:
+            return stripe(0).ravel()
+        count = jnp.int32(math.ceil(size / height))
+        return jax.lax.fori_loop(jnp.int32(0), count, write, jnp.zeros((size, size), dtype)).ravel()
 
     def _joined(self, dtype: Any) -> Rows:
         """All terms' rows times √metric, each residual as an example of its own."""
@@ -130,18 +149,15 @@ def _by_residual(part: Outer, uses: int) -> Outer:
     return Outer(jnp.pad(inputs, padding), jnp.pad(sensitivities, padding)[:, :, None])
 
 
-def _add_layer(kernel: jax.Array, inputs: jax.Array, sensitivities: jax.Array) -> jax.Array:
+def _add_layer(
+    total: jax.Array, inner: Callable, inputs: jax.Array, sensitivities: jax.Array
+) -> jax.Array:
     uses = inputs.shape[1]
 
-    def add(pair: Any, kernel: jax.Array) -> jax.Array:
-        of_pair = lambda factor: _inner(factor[:, pair // uses], factor[:, pair % uses])
-        return kernel + of_pair(inputs) * of_pair(sensitivities)
+    def add(pair: Any, total: jax.Array) -> jax.Array:
+        of_pair = lambda factor: inner(factor[:, pair // uses], factor[:, pair % uses])
+        return total + of_pair(inputs) * of_pair(sensitivities)
 
-    if uses <= 1:
-        return add(0, kernel) if uses else kernel
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(uses**2), add, kernel)
-
-
-def _inner(left: jax.Array, right: jax.Array) -> jax.Array:
-    # The barrier keeps XLA from folding the transpose into a product that runs at half the rate.
-    return jax.lax.optimization_barrier(left.T) @ right
+    if uses == 1:
+        return add(0, total)
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(uses**2), add, total)

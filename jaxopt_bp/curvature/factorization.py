@@ -2,13 +2,19 @@
 
 Forming XXᵀ squares the condition number, so rounding hides every direction below √eps of the
 largest. The factor itself only needs eps, so a precise one is kept in the working dtype too.
+
+Factors are upper triangular and travel flattened. That is LAPACK's lower factor in its column
+order, and XLA, which would otherwise transpose it in every solve, has no layout to choose.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve, solve_triangular
 
@@ -46,10 +52,11 @@ class Pivots(NamedTuple):
 
 
 def cholesky(matrix: jax.Array, shift: jax.Array) -> jax.Array:
-    """The lower factor of `matrix` + diag(shift), from its lower triangle; NaN on failure."""
+    """The U with UᵀU = `matrix` + diag(shift), from the upper triangle; NaN on failure."""
+    matrix = _square(matrix)
     on_diagonal = jnp.eye(len(matrix), dtype=bool)
     shifted = matrix + jnp.where(on_diagonal, shift.astype(matrix.dtype), 0)
-    return jax.lax.linalg.cholesky(shifted, symmetrize_input=False)
+    return jax.lax.linalg.cholesky(shifted.T, symmetrize_input=False).T.ravel()
 
 
 def absorb(upper: jax.Array, rows: jax.Array) -> jax.Array:
@@ -80,20 +87,48 @@ def choose_factor(
     return jax.lax.cond(any_lane(precise), precisely, plain)
 
 
-def read_pivots(lower: jax.Array, shift: jax.Array) -> Pivots:
-    pivots = jnp.diagonal(lower) ** 2
-    ratio = jnp.min(pivots / jnp.sum(lower**2, 1))
-    return Pivots(jnp.min(pivots), ratio, jnp.sum(1 - shift / pivots))
+def read_pivots(upper: jax.Array, shift: jax.Array) -> tuple[Pivots, jax.Array]:
+    """The pivots of a factor, and the diagonal of the matrix before its `shift`."""
+    pivots, shifted = diagonal(upper) ** 2, jnp.sum(_square(upper) ** 2, 0)
+    (least, ratio), (rank,) = minima_and_sums([pivots, pivots / shifted], [1 - shift / pivots])
+    # What is left of a zero column is the rounding of its shift.
+    is_zero = shifted - shift <= 4 * jnp.finfo(upper.dtype).eps * shift
+    return Pivots(least, ratio, rank), jnp.where(is_zero, 0, shifted - shift)
 
 
-def solve(lower: jax.Array, vector: jax.Array) -> jax.Array:
-    return cho_solve((lower, True), vector)
+def minima_and_sums(
+    minimised: list[jax.Array], summed: list[jax.Array]
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """Reduces vectors of one length and dtype in one pass, which compiles to one kernel."""
+    count, dtype = len(minimised), summed[0].dtype
+    starts = [np.array(np.inf, dtype)] * count + [np.array(0, dtype)] * len(summed)
+
+    def combine(left: Any, right: Any) -> list[jax.Array]:
+        pairs = enumerate(zip(left, right, strict=True))
+        return [jnp.minimum(a, b) if place < count else a + b for place, (a, b) in pairs]
+
+    results = jax.lax.reduce([*minimised, *summed], starts, combine, (0,))
+    return results[:count], results[count:]
 
 
-def inverse_diagonal(lower: jax.Array) -> jax.Array:
-    """The diagonal of (LLᵀ)⁻¹."""
-    inverse = solve_triangular(lower, jnp.eye(len(lower), dtype=lower.dtype), lower=True)
-    return jnp.sum(inverse**2, 0)
+def solver(upper: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """Multiplication by (UᵀU)⁻¹."""
+    return functools.partial(cho_solve, (_square(upper).T, True))
+
+
+def effective_rank(upper: jax.Array, shift: jax.Array) -> jax.Array:
+    """The trace of I - diag(shift)·(UᵀU)⁻¹."""
+    upper = _square(upper)
+    inverse = solve_triangular(upper.T, jnp.eye(len(upper), dtype=upper.dtype), lower=True)
+    return jnp.sum(1 - shift * jnp.sum(inverse**2, 0))
+
+
+def diagonal(flat: jax.Array) -> jax.Array:
+    return jax.lax.slice(flat, (0,), flat.shape, (math.isqrt(flat.size) + 1,))
+
+
+def _square(flat: jax.Array) -> jax.Array:
+    return flat.reshape(math.isqrt(flat.size), -1)
 
 
 def _in_float64(function: Callable[[], jax.Array]) -> Callable[[], jax.Array]:

@@ -11,8 +11,8 @@ from jaxopt_bp.curvature.rows import Outer, Rows, expand
 
 # Smaller layers are cheaper as part of one plain product.
 _LARGE_LAYER = 200
-# Plain columns are cut into panels so that only the lower blocks are multiplied.
-_PANEL_WIDTH = 160
+# Plain columns are cut into panels so that only the upper blocks are multiplied.
+_PANEL_WIDTH = 220
 _MOST_PANELS = 4
 
 
@@ -24,22 +24,19 @@ class Panel(NamedTuple):
 
 
 def gram_blocks(rows: Rows, structured: bool) -> list[list[jax.Array]]:
-    """The lower blocks of JᵀJ in packed form. They add up over chunks of rows."""
+    """The upper blocks of JᵀJ in packed form. They add up over chunks of rows."""
     panels = _panels(rows, structured)
     return [
-        [
-            _diagonal_block(row) if row is column else _block(row, column)
-            for column in panels[: i + 1]
-        ]
+        [_diagonal_block(row), *(_block(row, column) for column in panels[i + 1 :])]
         for i, row in enumerate(panels)
     ]
 
 
 def assemble(blocks: list[list[jax.Array]]) -> jax.Array:
-    """A matrix whose lower triangle is that of JᵀJ."""
+    """A matrix whose upper triangle is that of JᵀJ."""
     stripes = [jnp.concatenate([_unpack(block) for block in row], 1) for row in blocks]
-    size = stripes[-1].shape[1]
-    return jnp.concatenate([jnp.pad(s, ((0, 0), (0, size - s.shape[1]))) for s in stripes])
+    size = stripes[0].shape[1]
+    return jnp.concatenate([jnp.pad(s, ((0, 0), (size - s.shape[1], 0))) for s in stripes])
 
 
 def is_large_layer(inputs: int, outputs: int, uses: int, residuals: int) -> bool:

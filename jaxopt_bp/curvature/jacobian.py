@@ -56,10 +56,21 @@ class Jacobian:
 
         return self._over_blocks(add, jnp.zeros(self.layout.size, self.layout.dtype))
 
+    def push(self, vector: jax.Array) -> jax.Array:
+        """J·vector."""
+        if self.kept is not None:
+            return row_ops.push(self.kept, self.layout.split(vector))
+
+        def write(moved: jax.Array, start: Any, fresh: jax.Array) -> jax.Array:
+            block = self._linearise(start)[0](vector)
+            return jax.lax.dynamic_update_slice_in_dim(moved, block, start, 1)
+
+        return self._over_blocks(write, jnp.zeros_like(self.residuals))
+
     def normal_product(self, vector: jax.Array) -> jax.Array:
         """JᵀJ·vector."""
         if self.kept is not None:
-            return row_ops.pull(self.kept, row_ops.push(self.kept, self.layout.split(vector)))
+            return self.pull(self.push(vector))
 
         def add(total: jax.Array, start: Any, fresh: jax.Array) -> jax.Array:
             push, pull = self._linearise(start)

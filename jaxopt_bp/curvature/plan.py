@@ -17,9 +17,10 @@ SOLVERS = ("auto", "cholesky", "qr", "cg")
 # Bytes for a device that does not report its memory, as a CPU does not.
 _DEFAULT_LIMIT = 4 * 2**30
 # A CPU works fastest on chunks that stay in its cache, an accelerator on large ones.
-_CPU_CHUNK_BYTES = 6 * 2**20
+_CPU_CHUNK_BYTES = 4 * 2**20
 _CPU_KEPT_BYTES = 16 * 2**20
-_CPU_LEAST_ROWS = 512
+_CPU_LEAST_ROWS = 384
+_CPU_KERNEL_ROWS = 256
 _ACCELERATOR_CHUNK_BYTES = 2**30
 # A direct solve holds the matrix, its blocks, its factor, and the same in higher precision.
 _MATRIX_COPIES = 6
@@ -57,6 +58,7 @@ class Plan(NamedTuple):
       always_qr: Factor the Jacobian itself from the first step.
       qr_fits: There is memory for that.
       exact_cg: Conjugate gradient runs to full accuracy.
+      kernel_rows: Rows of the m × m matrix that are formed at once.
       terms: A plan for each term.
     """
 
@@ -64,6 +66,7 @@ class Plan(NamedTuple):
     always_qr: bool
     qr_fits: bool
     exact_cg: bool
+    kernel_rows: int
     terms: list[TermPlan]
 
 
@@ -118,7 +121,9 @@ def make_plan(
     spare = (room - (_MATRIX_COPIES * min(m, n) ** 2 if form != "cg" else 0)) / len(terms)
     plans = [_plan_term(term, size, layout, form, spare, m // devices) for term, size in pairs]
     exact_cg = m * n <= _CHEAP_PRODUCT
-    return Plan(form, solver == "qr", form == "primal" or dual_qr <= room, exact_cg, plans)
+    stripes = math.ceil(m / _CPU_KERNEL_ROWS) if jax.default_backend() == "cpu" else 1
+    qr_fits = form == "primal" or dual_qr <= room
+    return Plan(form, solver == "qr", qr_fits, exact_cg, math.ceil(m / stripes), plans)
 
 
 def default_memory_limit() -> int:
@@ -138,7 +143,8 @@ def _plan_term(
     def rows_at_once(numbers: int, least: int) -> int:
         # Half of the room is left for the higher precision, and half for what is kept.
         most = max(1, int(min(max(fast / numbers, least), spare / 4 / numbers)))
-        return math.ceil(term.num_rows / math.ceil(term.num_rows / most))
+        even = math.ceil(term.num_rows / math.ceil(term.num_rows / most))
+        return min(term.num_rows, even if even < 256 else 32 * math.ceil(even / 32))
 
     kept = term.num_rows * size.kept
     keep_rows = form == "dual" or (

@@ -40,9 +40,9 @@ class Primal:
                 problem.total(j.sum_chunks(squared_columns) for j in problem.jacobians)
             )
         else:
-            unused = lambda: jnp.zeros((size, size), dtype)
+            unused = lambda: jnp.zeros(size * size, dtype)
             self._gram = jax.lax.cond(any_lane(precise), unused, lambda: self._accumulate(dtype))
-            self.peak = jnp.max(jnp.diagonal(self._gram))
+            self.peak = jnp.max(factorization.diagonal(self._gram))
 
     def factor(self, damping: jax.Array, precise: jax.Array) -> Solver:
         problem, dtype = self._problem, self._problem.layout.dtype
@@ -52,31 +52,30 @@ class Primal:
             return factorization.cholesky(matrix, shift).astype(dtype)
 
         if problem.plan.always_qr:
-            lower = self._by_qr(shift)
+            upper = self._by_qr(shift)
         else:
-            lower = factorization.choose_factor(
+            upper = factorization.choose_factor(
                 precise,
                 lambda: by_cholesky(self._gram),
                 lambda: by_cholesky(self._accumulate(jnp.float64)),
                 lambda: self._by_qr(shift),
                 dtype,
             )
-        diagonal = jnp.sum(lower**2, 1) - shift
-        # What is left of a zero column is the rounding of its shift.
-        diagonal = jnp.where(diagonal > 4 * jnp.finfo(dtype).eps * shift, diagonal, 0)
+        solve = factorization.solver(upper)
+        pivots, diagonal = factorization.read_pivots(upper, shift)
 
         def advance(
             iterate: Iterate, pull: jax.Array | None, is_first: Any
         ) -> tuple[jax.Array, None]:
             excess = balance(problem, iterate, shift, pull, is_first)
-            return iterate.step - factorization.solve(lower, excess), None
+            return iterate.step - solve(excess), None
 
         return Solver(
             start=lambda pull: Iterate(jnp.zeros_like(problem.point), problem.residuals),
             advance=advance,
             diagonal=diagonal,
-            pivots=factorization.read_pivots(lower, shift),
-            effective_rank=lambda: jnp.sum(1 - shift * factorization.inverse_diagonal(lower)),
+            pivots=pivots,
+            effective_rank=lambda: factorization.effective_rank(upper, shift),
         )
 
     def _accumulate(self, dtype: Any) -> jax.Array:
@@ -86,7 +85,7 @@ class Primal:
                 return gram.gram_blocks(rows, jacobian.plan.structured)
 
             matrix = gram.assemble(jacobian.sum_chunks(blocks, count, self._seed))
-            return matrix * (jacobian.num_chunks / jnp.asarray(count, dtype))
+            return matrix.ravel() * (jacobian.num_chunks / jnp.asarray(count, dtype))
 
         return self._problem.total(one(*term) for term in self._terms)
 
@@ -107,7 +106,7 @@ class Primal:
             upper = jax.lax.fori_loop(jnp.int32(0), jnp.asarray(count, jnp.int32), absorb, upper)
         if problem.is_divided:
             upper = factorization.absorb(jnp.diag(jnp.sqrt(shift)), problem.gather(upper))
-        return upper.T
+        return upper.ravel()
 
 
 def balance(

@@ -94,6 +94,10 @@ class Problem:
     def pull(self, residuals: list[jax.Array]) -> jax.Array:
         return self.total(j.pull(r) for j, r in zip(self.jacobians, residuals, strict=True))
 
+    def predict(self, residuals: list[jax.Array], step: jax.Array) -> list[jax.Array]:
+        """residuals + J·step."""
+        return [r + j.push(step) for j, r in zip(self.jacobians, residuals, strict=True)]
+
     def evaluate(self, step: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
         """The loss and the residuals after `step`, added as `optax.apply_updates` will add it."""
         leaves = [

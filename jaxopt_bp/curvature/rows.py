@@ -150,7 +150,13 @@ def compute_rows(
         ]
         return rows, outputs
 
-    return jax.vmap(one, out_axes=-1, axis_size=count)(examples)
+    rows, outputs = jax.vmap(one, out_axes=-1, axis_size=count)(examples)
+    return jax.tree.map(_settle, rows), outputs
+
+
+def _settle(factor: jax.Array) -> jax.Array:
+    """Has XLA transpose a factor once, and not again inside each of its consumers."""
+    return jax.lax.optimization_barrier(jax.lax.collapse(factor, 0, -1)).reshape(factor.shape)
 
 
 def _outer(

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 
+from jaxopt_bp._batching import any_lane
 from jaxopt_bp.curvature.factorization import Pivots
+from jaxopt_bp.curvature.problem import Problem
 
 type Residuals = list[jax.Array]
 
@@ -37,6 +40,28 @@ class Solver(NamedTuple):
     diagonal: jax.Array
     pivots: Pivots
     effective_rank: Callable[[], jax.Array]
+
+
+def advance_carefully(
+    problem: Problem, solver: Solver, iterate: Iterate, pull: jax.Array | None, is_first: Any
+) -> tuple[jax.Array, Any]:
+    """`solver.advance`, and where the system is strained, once more on what that leaves over.
+
+    Rounding in Jᵀu is magnified by the square of the condition number. The second pass sees only
+    the small remainder of u, which makes the result as accurate as a solve by QR.
+    """
+    passes = 1 + any_lane(solver.pivots.strained).astype(jnp.int32)
+
+    def one_pass(index: jax.Array, iterate: Iterate) -> Iterate:
+        step, memory = solver.advance(iterate, pull, is_first & (index == 0))
+        predicted = lambda: problem.predict(iterate.residuals, step - iterate.step)
+        residuals = jax.lax.cond(index + 1 < passes, predicted, lambda: iterate.residuals)
+        return Iterate(step, residuals, memory)
+
+    if problem.plan.form == "cg":
+        return solver.advance(iterate, pull, is_first)
+    step, _, memory = jax.lax.fori_loop(jnp.int32(0), passes, one_pass, iterate)
+    return step, memory
 
 
 class System(Protocol):

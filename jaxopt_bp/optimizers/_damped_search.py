@@ -15,14 +15,16 @@ from jaxopt_bp.optimizers._corrections import corrected_step
 from jaxopt_bp.optimizers._least_squares import (
     Forces,
     StepInfo,
+    gauge,
     initial_info,
-    is_at_minimum,
-    loss_noise,
+    is_finite,
 )
 
 # On long data the curvature is estimated from this many residuals per direction that counts.
 _LEAST_OVERSAMPLING = 32.0
-_MINIBATCH_MOMENTUM = 0.8
+_NOISE_ALLOWANCE = 100
+# The share of the last step that the damping pulls towards.
+_MOMENTUM, _MINIBATCH_MOMENTUM = 0.5, 0.8
 
 
 class Retry(NamedTuple):
@@ -48,7 +50,7 @@ class LevenbergMarquardtState(NamedTuple):
       precise: The normal equations have run out of digits, so the precise factorization is on.
       rank: About how many directions rise above the damping; 0 asks for every row.
       oversampling: Residuals per such direction from which long data's curvature is estimated.
-      last_step: The last update, which minibatch steps carry over.
+      last_step: The last update, part of which the next step carries over.
       retry: The search for a damping.
       info: What the last update found, among it `loss` and `accepted`.
     """
@@ -78,7 +80,7 @@ def initial_state(params: PyTree, damping: Any) -> LevenbergMarquardtState:
         precise=jnp.array(False),
         rank=number(0),
         oversampling=number(_LEAST_OVERSAMPLING),
-        last_step=optax.tree.zeros_like(params),
+        last_step=jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.result_type(leaf)), params),
         retry=Retry(jnp.int32(0), number(2), number(0)),
         info=initial_info(params),
     )
@@ -102,19 +104,21 @@ def damped_update(
     hints: Hints,
 ) -> tuple[PyTree, LevenbergMarquardtState, System]:
     dtype = problem.layout.dtype
-    damping, carried = state.damping, None
+    damping, last_step = state.damping, problem.to_vector(state.last_step)
+    # Without corrections the step is the textbook one: it carries nothing over and takes every row.
+    carried = jnp.where(settings.corrections > 0, _MOMENTUM, 0).astype(dtype) * last_step
+    if isinstance(settings.corrections, int) and settings.corrections == 0:
+        carried = None
     if hints.minibatch:
-        last_step = problem.to_vector(state.last_step)
         damping *= _damping.after_fresh_batch(problem.evaluate(-last_step)[0], problem.loss)
         carried = _MINIBATCH_MOMENTUM * last_step
-        settings = settings._replace(corrections=0)
+        settings = settings._replace(schedule="minibatch", corrections=0)
     precise = state.precise & (damping > 0)
-    # Without corrections the step is the textbook one, which takes every row.
     samples = jnp.where(settings.corrections > 0, state.rank * state.oversampling, 0)
     system = build_system(problem, forces.decay, damping, precise, samples, state.count)
     damping = _in_range(jnp.where(damping > 0, damping, first_damping(system.peak)))
 
-    finite = jnp.isfinite(problem.loss) & jnp.all(jnp.isfinite(forces.gradient(problem)))
+    finite = is_finite(problem, forces)
     is_new = state.retry.attempts == 0
     origin = jnp.where(system.peak > 0, damping, state.damping)
     retry = state.retry._replace(origin=jnp.where(is_new & finite, origin, state.retry.origin))
@@ -149,30 +153,35 @@ def _attempt(
     search: _Search,
 ) -> _Search:
     damping, retry, pull = search.damping, search.retry, forces.pull
-    if carried is not None:  # Damps towards the carried step instead of towards zero.
-        kept = jnp.where(retry.attempts == 0, damping * carried, 0)
-        pull = -kept if pull is None else pull - kept
-    trial = corrected_step(problem, solver, pull, forces, settings.corrections)
-    gain = problem.loss - trial.merit
-    accepted = (
-        (gain > 0) & jnp.isfinite(gain) & jnp.all(jnp.isfinite(trial.step)) & ~solver.pivots.failed
-    )
-    predicted = trial.plain_step @ (damping * trial.plain_step - forces.gradient(problem))
-    faint = (jnp.abs(predicted) <= loss_noise(problem, solver.diagonal)) & ~solver.pivots.failed
+    anchor, is_plain = 0, True
+    if carried is not None:
+        anchor = jnp.where(retry.attempts == 0, forces.confine(carried), 0)
+        pull = -damping * anchor if pull is None else pull - damping * anchor
+        is_plain = anchor @ anchor == 0
+    trial, plain, halved = corrected_step(problem, solver, pull, forces, settings.corrections)
+    gain, usable = problem.loss - trial.merit, ~solver.pivots.failed
+    predicted = plain.step @ (damping * (plain.step - anchor) - forces.gradient(problem))
+    accepted = (gain > 0) & jnp.isfinite(gain) & jnp.isfinite(predicted) & usable
+    noise, at_minimum, least = gauge(problem, forces, solver.diagonal)
+    faint = (jnp.abs(predicted) <= noise) & usable
 
     # A faint step fails through rounding alone. If the damping is what holds it back, as it is
     # for a parameter in tiny units, lower that; otherwise nothing is left to gain.
     eps = float(jnp.finfo(damping.dtype).eps)
-    least = jnp.min(solver.diagonal, where=solver.diagonal > 0, initial=jnp.inf)
     holds_back = (damping > 0.01 * solver.pivots.least) & (damping > 1e3 * eps * least)
     probes = faint & holds_back & (retry.growth == 2)
-    stalled = faint & ~probes & ~accepted
+    stalled = faint & is_plain & ~probes & ~accepted
 
-    ratio = jnp.where(predicted > 0, gain / predicted, 0).astype(damping.dtype)
-    down = _damping.after_success(settings.schedule, settings.factor, ratio, faint)
+    # Near the rounding floor the prediction includes noise that no step can really remove.
+    ratio = jnp.where(faint, 1, (gain + _NOISE_ALLOWANCE * noise) / jnp.abs(predicted)).astype(
+        damping.dtype
+    )
+    is_easy = faint | ((problem.loss - plain.merit > 0.75 * predicted) & (settings.corrections > 0))
+    down = _damping.after_success(
+        settings.schedule, settings.factor, ratio, is_easy, halved & ~faint
+    )
     up = _damping.after_rejection(settings.schedule, settings.factor, retry.growth)
-    change = jnp.where(probes, _damping.PROBE, up)
-    change = jnp.where(accepted, down if carried is None else 1, change)
+    change = jnp.where(accepted, down, jnp.where(probes, _damping.PROBE, up))
     floor = jnp.where(jnp.isfinite(least), eps**2 * least, 0)
     attempts = retry.attempts + 1
     done = accepted | stalled | (attempts >= settings.max_attempts)
@@ -187,7 +196,7 @@ def _attempt(
             accepted=accepted,
             attempts=attempts,
             stalled=stalled,
-            at_minimum=is_at_minimum(problem, forces, solver.diagonal) & ~solver.pivots.failed,
+            at_minimum=at_minimum & usable,
         ),
         done=done,
     )

@@ -7,19 +7,24 @@ import jax.numpy as jnp
 
 SCHEDULES = ("gain_ratio", "marquardt")
 
-# A step too short to show in the loss says nothing against a much longer one.
-_FAINT_SUCCESS = 0.1
+# For a step that hardly needed its corrections, or that is too short to show in the loss.
+_FASTEST_FALL = 0.1
 PROBE = 1e-4
 # On minibatches a step is judged on the next batch. Where it helps only half of the time the
 # damping rises, which anneals the noise away.
 _HELPED, _HURT = 0.8, 1.35
 
 
-def after_success(schedule: str, factor: Any, ratio: jax.Array, faint: jax.Array) -> Any:
+def after_success(
+    schedule: str, factor: Any, ratio: jax.Array, is_easy: jax.Array, halved: jax.Array
+) -> Any:
     """The multiplier for an accepted step that gained `ratio` times what was predicted."""
     if schedule == "marquardt":
         return 1 / factor
-    return jnp.where(faint, _FAINT_SUCCESS, jnp.clip(1 - (2 * ratio - 1) ** 3, 1 / 3, 2))
+    if schedule == "minibatch":
+        return 1
+    nielsen = jnp.clip(1 - (2 * ratio - 1) ** 3, jnp.where(is_easy, _FASTEST_FALL, 1 / 3), 2)
+    return jnp.where(halved, 2, nielsen)
 
 
 def after_rejection(schedule: str, factor: Any, growth: jax.Array) -> Any:

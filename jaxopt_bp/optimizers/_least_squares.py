@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_bp._trees import PyTree, rounding_unit, working_dtype
-from jaxopt_bp.curvature import Problem
+from jaxopt_bp.curvature import Problem, minima_and_sums
 
 
 class StepInfo(NamedTuple):
@@ -88,33 +88,39 @@ def read_forces(problem: Problem, updates: PyTree, grad: PyTree) -> Forces:
     return Forces(decay, tilt if pull is None else pull + tilt, lambda s: 2 * (tilt @ s), free)
 
 
-def loss_noise(problem: Problem, diagonal: jax.Array) -> jax.Array:
-    """About how far rounding moves the loss; `diagonal` is that of JᵀJ."""
-    blur = _residual_blur(problem, diagonal)
-    by_residuals = jnp.sqrt(jnp.abs(problem.loss) / float(sum(problem.lengths))) * blur
-    return (_eps(problem) * jnp.abs(problem.loss) + by_residuals) / 2
+class Gauge(NamedTuple):
+    """What the gradient and the diagonal of JᵀJ say about a point, whatever the units.
+
+    Attributes:
+      noise: About how far rounding moves the loss.
+      at_minimum: No single parameter can gain much more than that.
+      least_curvature: The smallest positive entry of the diagonal.
+    """
+
+    noise: jax.Array
+    at_minimum: jax.Array
+    least_curvature: jax.Array
 
 
-def is_at_minimum(problem: Problem, forces: Forces, diagonal: jax.Array) -> jax.Array:
-    """Whether no single parameter can gain more than rounding. Units do not matter to this."""
-    gradient, blur = forces.gradient(problem), _residual_blur(problem, diagonal)
+def gauge(problem: Problem, forces: Forces, diagonal: jax.Array) -> Gauge:
+    eps, loss = rounding_unit(problem.layout.leaves), jnp.abs(problem.loss).astype(diagonal.dtype)
     curvature = diagonal if forces.decay is None else diagonal + forces.decay
-    matters = curvature > 0
-    gain = jnp.max(
-        jnp.where(matters, gradient / jnp.sqrt(jnp.where(matters, curvature, 1)), 0) ** 2
-    )
-    loss = jnp.abs(problem.loss)
-    bound = _eps(problem) ** (2 / 3) * loss + 10 * jnp.sqrt(loss) * blur + (10 * blur) ** 2
+    gains = (
+        forces.gradient(problem) * jax.lax.rsqrt(jnp.where(curvature > 0, curvature, jnp.inf))
+    ) ** 2
     # Saturated units, or all-zero weights, flatten the loss far from any minimum.
-    alive = curvature * jnp.maximum(problem.point**2, 1) > _eps(problem) ** 2 * loss
-    is_flat = 2 * jnp.sum(alive) < alive.size
-    return (gain <= bound) & (~is_flat | (loss <= (10 * blur) ** 2))
+    is_dead = curvature * jnp.maximum(problem.point**2, 1) <= eps**2 * loss
+    (least, loss_change), (reach, dead) = minima_and_sums(
+        [jnp.where(diagonal > 0, diagonal, jnp.inf), -gains],
+        [diagonal * problem.point**2, is_dead.astype(diagonal.dtype)],
+    )
+    blur = eps * jnp.sqrt(reach)  # How far rounding the parameters moves the residuals.
+    noise = (eps * loss + jnp.sqrt(loss / float(sum(problem.lengths))) * blur) / 2
+    is_level = -loss_change <= eps ** (2 / 3) * loss + 10 * jnp.sqrt(loss) * blur + (10 * blur) ** 2
+    is_flat = (2 * dead > diagonal.size) & (loss > (10 * blur) ** 2)
+    return Gauge(noise, is_level & ~is_flat, least)
 
 
-def _residual_blur(problem: Problem, diagonal: jax.Array) -> jax.Array:
-    """The length by which rounding the parameters moves the residuals."""
-    return _eps(problem) * jnp.linalg.norm(jnp.sqrt(diagonal) * problem.point)
-
-
-def _eps(problem: Problem) -> float:
-    return rounding_unit(problem.layout.leaves)
+def is_finite(problem: Problem, forces: Forces) -> jax.Array:
+    _, (total,) = minima_and_sums([], [forces.gradient(problem)])
+    return jnp.isfinite(problem.loss) & jnp.isfinite(total)

@@ -12,9 +12,9 @@ from jaxopt_bp._trees import PyTree
 from jaxopt_bp.curvature import Problem, check_solver, on_problem, solve_once
 from jaxopt_bp.optimizers._least_squares import (
     StepInfo,
+    gauge,
     initial_info,
-    is_at_minimum,
-    loss_noise,
+    is_finite,
     read_forces,
 )
 
@@ -108,9 +108,9 @@ def _rule(
 def _step(problem: Problem, updates: PyTree, grad: PyTree, safeguard: Any) -> tuple[PyTree, Any]:
     forces = read_forces(problem, updates, grad)
     direction, diagonal = solve_once(problem, forces.decay, 0.0, forces.pull)
-    direction, gradient = forces.confine(direction), forces.gradient(problem)
-    finite = jnp.isfinite(problem.loss) & jnp.all(jnp.isfinite(gradient))
-    slope, noise = -2 * (gradient @ direction), loss_noise(problem, diagonal)
+    direction, finite = forces.confine(direction), is_finite(problem, forces)
+    slope = -2 * (forces.gradient(problem) @ direction)
+    noise, at_minimum, _ = gauge(problem, forces, diagonal)
 
     def halve(carry: tuple) -> tuple:
         attempts, rate, _, _ = carry
@@ -132,7 +132,6 @@ def _step(problem: Problem, updates: PyTree, grad: PyTree, safeguard: Any) -> tu
     attempts, rate, loss, accepted = jax.lax.while_loop(goes_on, halve, start)
     accepted &= jnp.all(jnp.isfinite(direction))
     loss = jnp.nan_to_num(jnp.where(accepted, loss, problem.loss), nan=jnp.inf, posinf=jnp.inf)
-    at_minimum = is_at_minimum(problem, forces, diagonal)
     info = StepInfo(loss.astype(rate.dtype), accepted, attempts, ~accepted, at_minimum, finite)
     return problem.to_tree(jnp.where(accepted, rate * direction, 0)), GaussNewtonState(rate, info)
 
