@@ -1,9 +1,14 @@
 """Levenberg-Marquardt and the other variations on backpropagation, as Optax optimizers."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from jaxopt_bp import models
+from jaxopt_bp.comparison import Comparison, Timing, compare
 from jaxopt_bp.fit import FitResult, FitState, History, Snapshot, Status, fit
 from jaxopt_bp.linesearch.exact import scale_by_exact_linesearch
-from jaxopt_bp.linesearch.golden_section import scale_by_golden_section
+from jaxopt_bp.linesearch.golden_section import golden_section_trials, scale_by_golden_section
 from jaxopt_bp.linesearch.wolfe import scale_by_wolfe_linesearch
 from jaxopt_bp.objectives.losses import cross_entropy, robust_error, squared_error
 from jaxopt_bp.objectives.objective import Objective
@@ -21,19 +26,23 @@ from jaxopt_bp.optimizers.steepest_descent import steepest_descent
 from jaxopt_bp.optimizers.variable_learning_rate import variable_learning_rate
 
 __all__ = [
+    "Comparison",
     "FitResult",
     "FitState",
     "History",
     "Objective",
     "Snapshot",
     "Status",
+    "Timing",
     "bayesian_regularization",
+    "compare",
     "conjugate_gradient",
     "coordinate_descent",
     "cross_entropy",
     "eigenvector_descent",
     "fit",
     "gauss_newton",
+    "golden_section_trials",
     "levenberg_marquardt",
     "models",
     "momentum",
@@ -51,19 +60,12 @@ __all__ = [
     "variable_learning_rate",
 ]
 
+if TYPE_CHECKING:
+    from jaxopt_bp import plot as plot
+else:
 
-def __getattr__(name):  # TEMPORARY until every module exists
-    import importlib
-    import pathlib
-    import re
-
-    if name in ("models", "plot"):
-        return importlib.import_module(f"jaxopt_bp.{name}")
-    root = pathlib.Path(__file__).parent
-    for folder in ("optimizers", "linesearch", "objectives", "fit"):
-        for path in sorted((root / folder).glob("*.py")):
-            if re.search(rf"^(def|class) {name}\b", path.read_text(), re.M):
-                found = getattr(importlib.import_module(f"jaxopt_bp.{folder}.{path.stem}"), name)
-                globals()[name] = found
-                return found
-    raise AttributeError(name)
+    def __getattr__(name: str) -> ModuleType:
+        # Matplotlib is optional and slow to import, so `plot` waits for its first use.
+        if name == "plot":
+            return importlib.import_module("jaxopt_bp.plot")
+        raise AttributeError(f"module 'jaxopt_bp' has no attribute {name!r}")
