@@ -14,8 +14,8 @@ import optax
 
 _BY_VALUE = (int, float, complex, str, types.NoneType, types.MethodType)
 _LIBRARY_FOLDERS = tuple(
-    os.path.dirname(file) + os.sep
-    for file in (__file__, os.__file__, *(os.path.dirname(each.__file__) for each in (jax, optax)))
+    os.path.dirname(path) + os.sep
+    for path in (__file__, os.__file__, jax.__path__[0], optax.__path__[0])
 )
 _MUTATORS = frozenset(("append", "extend", "insert", "pop", "setdefault", "update"))
 # Beyond these sizes, looking inside at every call would cost more than the call.
@@ -74,8 +74,10 @@ class _Walk:
                 self.add(item, attributes)
             return
         # A library never reassigns what its closures hold, so equal ones are interchangeable.
-        is_closure = type(value) is types.FunctionType and _is_library(value.__globals__)
-        self.keys.append(Identity(value.__code__) if is_closure else static_key(value))
+        if isinstance(value, types.FunctionType) and _is_library(value.__globals__):
+            self.keys.append(Identity(value.__code__))
+        else:
+            self.keys.append(static_key(value))
         if callable(value):
             self.enter(value)
         if attributes is not None and not isinstance(value, _BY_VALUE):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 from typing import Any
 
 import jax
@@ -33,7 +32,7 @@ def key_data(key: Any) -> Any:
     """Two words of a key or an integer seed, which a checkpoint can store as they are."""
     if key is None:
         return np.zeros(2, np.uint32)
-    is_seed = isinstance(key, numbers.Integral) or jnp.issubdtype(key.dtype, jnp.signedinteger)
+    is_seed = isinstance(key, int) or jnp.issubdtype(key.dtype, jnp.signedinteger)
     return jax.random.key_data(jax.random.key(key) if is_seed else key)[-2:]
 
 

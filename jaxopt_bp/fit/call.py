@@ -62,7 +62,8 @@ def fit(
         arrays, and NNX variables that are not `Param`, come back unchanged. Python floats are
         trained only where there is no floating array.
       data: Arrays, lists or pandas objects, in any pytree.
-      optimizer: By default `levenberg_marquardt()` for an objective, else `optax.lbfgs()`.
+      optimizer: By default `levenberg_marquardt()` for an objective, else `optax.lbfgs` with
+        `scale_by_wolfe_linesearch`.
       args: A pytree shared by all examples. New values compile nothing.
       trainable: Booleans in a pytree prefix of `params`, or a function that returns them.
       max_steps: The most steps in this call.

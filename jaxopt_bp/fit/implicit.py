@@ -63,10 +63,14 @@ def _solve(hessian_product: Callable[[jax.Array], jax.Array], vector: jax.Array)
     size, eps = len(vector), float(jnp.finfo(vector.dtype).eps)
     with jax.default_matmul_precision("highest"):
         if size > _MOST_DENSE_PARAMETERS:
-            return cg(hessian_product, vector, tol=eps ** (2 / 3))[0]
+            # On its own, `cg` cannot be transposed in its right-hand side.
+            iterate = lambda product, vector: cg(product, vector, tol=eps ** (2 / 3))[0]
+            return jax.lax.custom_linear_solve(hessian_product, vector, iterate, symmetric=True)
         basis = jnp.eye(size, dtype=vector.dtype)
         hessian = jax.lax.map(hessian_product, basis, batch_size=_COLUMNS_AT_ONCE)
         diagonal = jnp.abs(jnp.diagonal(hessian))
         scale = jnp.where(diagonal > 0, jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1)), 0)
-        inverse = jnp.linalg.pinv(scale[:, None] * hessian * scale, rtol=10 * eps, hermitian=True)
+        inverse = jnp.linalg.pinv(
+            scale[:, None] * hessian * scale[None], rtol=10 * eps, hermitian=True
+        )
         return scale * (inverse @ (scale * vector))

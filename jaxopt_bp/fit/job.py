@@ -12,6 +12,7 @@ import optax
 from jaxopt_bp._compile import Mixed, interned
 from jaxopt_bp._trees import PyTree, is_array, working_dtype
 from jaxopt_bp.fit.stopping import Goals
+from jaxopt_bp.linesearch.wolfe import scale_by_wolfe_linesearch
 from jaxopt_bp.objectives.data import as_arrays, count_rows
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.restricted import Restricted
@@ -34,6 +35,11 @@ class Job(NamedTuple):
     evaluate_every: Any
     record_params: bool
 
+    @property
+    def objective(self) -> Objective | None:
+        loss = self.loss.loss.tree
+        return loss if isinstance(loss, Objective) else None
+
     def full_loss(self, params: PyTree) -> jax.Array:
         hint = " If these are residuals, wrap the function in bp.squared_error."
         return _one_number(self.loss(params, self.data, self.args), "The loss", hint)
@@ -44,8 +50,8 @@ class Job(NamedTuple):
         if callable(self.validation):
             return _one_number(self.validation(self.loss.complete(params)), "validation")
         loss = self.loss
-        if isinstance(objective := loss.loss.tree, Objective):
-            unpenalised = dataclasses.replace(objective, weight_decay=None)
+        if self.objective is not None:
+            unpenalised = dataclasses.replace(self.objective, weight_decay=None)
             loss = dataclasses.replace(loss, loss=Mixed(unpenalised))
         return _one_number(loss(params, self.validation, self.args), "The loss")
 
@@ -57,14 +63,14 @@ def judges_itself(optimizer: optax.GradientTransformation) -> bool:
 def choose_optimizer(loss: Callable, optimizer: Any) -> optax.GradientTransformationExtraArgs:
     """The optimizer in a form that takes keywords, and compiles once however often it is built."""
     if optimizer is None:
-        optimizer = levenberg_marquardt() if isinstance(loss, Objective) else optax.lbfgs()
-    if isinstance(optimizer, optax.MultiSteps):  # It passes keywords on, but does not declare so.
-        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+        optimizer = levenberg_marquardt() if isinstance(loss, Objective) else _lbfgs()
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             "optimizer must be an Optax optimizer, made by a call such as "
             f"bp.levenberg_marquardt() or optax.adam(1e-3), not {optimizer!r}."
         )
+    if type(optimizer) is optax.MultiSteps:  # It passes keywords on, but does not declare so.
+        optimizer = optax.GradientTransformationExtraArgs._make((optimizer.init, optimizer.update))
     return interned(optax.with_extra_args_support(optimizer))
 
 
@@ -89,6 +95,11 @@ def on_device(job: Job) -> Job:
     move = lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf
     data, validation = jax.tree.map(move, (job.data, job.validation))
     return job._replace(data=data, validation=validation)
+
+
+def _lbfgs() -> optax.GradientTransformationExtraArgs:
+    """Optax's own search cannot lengthen a step enough for a loss in small units."""
+    return optax.lbfgs(linesearch=scale_by_wolfe_linesearch(curv_rtol=0.9, first_trial="one"))
 
 
 def _one_number(value: Any, name: str, hint: str = "") -> jax.Array:

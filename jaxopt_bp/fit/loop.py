@@ -11,7 +11,7 @@ from jaxopt_bp._compile import jit_arrays
 from jaxopt_bp.fit import states
 from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.minimum import is_minimum
-from jaxopt_bp.fit.result import History, Status
+from jaxopt_bp.fit.result import History
 from jaxopt_bp.fit.run import Run, history_entry
 from jaxopt_bp.fit.steps import evaluate, step, verdict
 from jaxopt_bp.fit.stopping import IN_DOUBT, RUNNING, total_size
@@ -20,7 +20,9 @@ from jaxopt_bp.fit.stopping import IN_DOUBT, RUNNING, total_size
 @jit_arrays
 def run_segment(job: Job, run: Run, count: Any, capacity: int) -> tuple[Run, History]:
     """Takes up to `count` steps, and returns their history in arrays of length `capacity`."""
-    return _advance(job, run, _blank_history(job, run, capacity), run.steps, run.steps + count)
+    # Unused entries are cut off later. NaN there would set off `jax_debug_nans`.
+    history = _blank_history(job, run, capacity, 0)
+    return _advance(job, run, history, run.steps, run.steps + count)
 
 
 @jit_arrays
@@ -38,7 +40,7 @@ def run_whole(job: Job, run: Run, max_steps: int) -> tuple[Run, History]:
         reviewed = lambda: optax.tree.where(doubts, review(job, run), run)
         return jax.lax.cond(any_lane(doubts), reviewed, lambda: run), history
 
-    history = _record(job, run, _blank_history(job, run, max_steps + 1), 0)
+    history = _record(job, run, _blank_history(job, run, max_steps + 1, jnp.nan), 0)
     return jax.lax.while_loop(is_unfinished, advance_and_review, (run, history))
 
 
@@ -47,7 +49,8 @@ def review(job: Job, run: Run) -> Run:
     """Decides on a run that is IN_DOUBT. Most runs never are, and need not compile this."""
     # Any other optimizer may be sitting out a warm-up or an accumulation of gradients.
     is_stuck = run.pace.is_refused | (run.pace.is_idle & states.searches(run.state.optimizer))
-    at_minimum = is_minimum(job.full_loss, run.state.params, run.loss, run.grad, is_stuck)
+    params = run.state.best_params if job.validation is None else run.state.params
+    at_minimum = is_minimum(job.full_loss, params, is_stuck)
     ended = at_minimum | is_stuck | (total_size(run.grad) == 0)
     status = verdict(job, run, ended=ended, at_minimum=at_minimum)
     return run._replace(pace=run.pace.reprieved(), status=status, at_minimum=at_minimum)
@@ -60,10 +63,6 @@ def finish_minibatches(job: Job, run: Run) -> Run:
     # Patience counts the regular evaluations alone.
     status = verdict(job, last._replace(state=run.state))
     return last._replace(status=jnp.where(run.status == RUNNING, status, run.status))
-
-
-def final_status(status: Any) -> Any:
-    return status + (status == RUNNING) * (Status.MAX_STEPS - RUNNING)
 
 
 def _advance(job: Job, run: Run, history: History, first: Any, last: Any) -> tuple[Run, History]:
@@ -85,8 +84,8 @@ def _is_active(run: Run, last: Any) -> jax.Array:
     return (run.status == RUNNING) & (run.steps < last)
 
 
-def _blank_history(job: Job, run: Run, length: int) -> History:
-    blank = lambda leaf: jnp.broadcast_to(jnp.full_like(leaf, jnp.nan), (length, *leaf.shape))
+def _blank_history(job: Job, run: Run, length: int, fill: float) -> History:
+    blank = lambda leaf: jnp.broadcast_to(jnp.full_like(leaf, fill), (length, *leaf.shape))
     return jax.tree.map(blank, history_entry(job, run))
 
 

@@ -15,13 +15,7 @@ _NEWTON_SHARES = (1, 1 / 8, 1 / 64, -1 / 8, -1, -8, -64)
 _SADDLE_TRIALS = 8
 
 
-def is_minimum(
-    loss_fn: Callable[[PyTree], jax.Array],
-    params: PyTree,
-    loss: jax.Array,
-    grad: PyTree,
-    lenient: jax.Array,
-) -> jax.Array:
+def is_minimum(loss_fn: Callable[[PyTree], jax.Array], params: PyTree, lenient: Any) -> jax.Array:
     """Whether no trial lowers the loss by more than rounding, and the loss is not merely flat.
 
     Trials go downhill, along a Newton step, which finds the floor of a narrow valley, and at
@@ -29,8 +23,9 @@ def is_minimum(
     that has given up deserves a `lenient` verdict: half the digits of the loss then suffice.
     """
     eps = rounding_unit(params)
-    (point, unravel), slope = ravel_real(params), ravel_real(grad)[0]
+    point, unravel = ravel_real(params)
     flat_loss = lambda point: loss_fn(unravel(point))
+    loss, slope = jax.value_and_grad(flat_loss)(point)
     # Neither measure of a parameter suits all: it may be small by its units, or by chance.
     own, unit = jnp.abs(point), jnp.maximum(jnp.abs(point), 1)
     downhill = jnp.where(slope > 0, -1, 1).astype(point.dtype)
@@ -46,9 +41,9 @@ def is_minimum(
     sides = jnp.stack([sign * length * downhill for length in lengths for sign in (1, -1)])
     trials = jnp.concatenate(
         [
-            downhill * jnp.stack([eps**0.5 * own, eps**0.5 * unit, eps**0.25 * unit]),
+            downhill[None] * jnp.stack([eps**0.5 * own, eps**0.5 * unit, eps**0.25 * unit]),
             *(share * newton for share in _NEWTON_SHARES),
-            jnp.where(slope == 0, eps**0.25 * unit * chance, 0),
+            chance * jnp.where(slope == 0, eps**0.25 * unit, 0)[None],
         ]
     )
     on_sides, on_trials = jnp.split(rises(jnp.concatenate([sides, trials])), [len(sides)])
@@ -56,7 +51,7 @@ def is_minimum(
 
     # Parameters are known to a few digits short of all, which excuses a short trial's gain.
     fine, coarse = jnp.max(blurs, axis=1, where=jnp.isfinite(blurs), initial=0)
-    is_short = jnp.all(jnp.abs(trials) <= eps ** (1 / 3) * unit, axis=1)
+    is_short = jnp.all(jnp.abs(trials) <= eps ** (1 / 3) * unit[None], axis=1)
     digits = jnp.where(lenient, rounding_unit(loss) ** 0.5, 100 * rounding_unit(loss))
     noise = digits * jnp.abs(loss) + jnp.where(is_short | lenient, coarse, fine)
     is_hollow = jnp.any(jnp.all(walls > 0, axis=1)) | (loss == 0)

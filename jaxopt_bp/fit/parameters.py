@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
@@ -19,15 +20,17 @@ def split_parameters(params: PyTree, trainable: PyTree) -> tuple[PyTree, list[An
     has_arrays = any(map(is_inexact_array, jax.tree.leaves(params)))
     params = params if has_arrays else _numbers_as_arrays(params)
     leaves, structure = jax.tree.flatten(params)
-    pairs = zip(_mask(params, trainable), learnable_leaves(params), strict=True)
+    mask = _mask(params, trainable)
+    pairs = zip(mask, learnable_leaves(params), strict=True)
     trained = [allowed and learnable for allowed, learnable in pairs]
     if not any(chosen and leaf.size for leaf, chosen in zip(leaves, trained, strict=True)):
         cause = "params holds no floating-point array (write 1.0 for 1, or use astype(float))"
         if any(map(is_inexact_array, leaves)):
-            cause = "every floating-point array is empty, excluded by trainable, or no nnx.Param"
+            cause = (
+                "every floating-point array is empty, excluded by trainable, or not an nnx.Param"
+            )
         raise ValueError(f"There is nothing to train: {cause}.")
-    if trainable is None:
-        _warn_of_loose_numbers(params, (float,) if has_arrays else (int,))
+    _warn_of_loose_numbers(params, mask, float if has_arrays else int)
     pairs = list(zip(leaves, trained, strict=True))
     moving = structure.unflatten([leaf if chosen else None for leaf, chosen in pairs])
     return moving, [None if chosen else leaf for leaf, chosen in pairs], structure
@@ -75,13 +78,14 @@ def _check_untied(params: PyTree) -> None:
             )
 
 
-def _warn_of_loose_numbers(params: PyTree, kinds: tuple[type, ...]) -> None:
+def _warn_of_loose_numbers(params: PyTree, mask: list[bool], kind: type) -> None:
     """Python numbers in plain containers; those in a model object are its settings."""
     is_object = lambda node: not isinstance(node, dict | list | tuple)
-    for path, leaf in jax.tree.leaves_with_path(params, is_leaf=is_object):
-        if type(leaf) in kinds:
+    loose = {path for path, _ in jax.tree.leaves_with_path(params, is_leaf=is_object)}
+    for (path, leaf), allowed in zip(jax.tree.leaves_with_path(params), mask, strict=True):
+        if allowed and type(leaf) is kind and path in loose:
             warnings.warn(
-                f"params{keystr(path)} is a Python {type(leaf).__name__}, so it is not trained. "
+                f"params{keystr(path)} is a Python {kind.__name__}, so it is not trained. "
                 f"Write jnp.asarray({float(leaf)}) to train it, or pass trainable= to say that it "
                 "is fixed.",
                 stacklevel=4,

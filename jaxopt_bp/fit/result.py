@@ -6,6 +6,7 @@ import html
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import numpy as np
 
 from jaxopt_bp._compile import Mixed

@@ -14,6 +14,7 @@ from jaxopt_bp.fit import states
 from jaxopt_bp.fit.job import Job, judges_itself
 from jaxopt_bp.fit.result import FitState, History
 from jaxopt_bp.fit.stopping import Pace, decide, initial_pace, total_size
+from jaxopt_bp.objectives.mistakes import check_plain_loss
 
 
 class Run(NamedTuple):
@@ -57,6 +58,8 @@ def initial_state(optimizer: optax.GradientTransformation, params: PyTree, key: 
 def start(job: Job, state: FitState) -> tuple[Run, History]:
     """Evaluates the last and the best point afresh, since data and weights may be new."""
     params, grad, finite = state.params, None, True
+    if job.objective is None:
+        check_plain_loss(job.full_loss, params)
     if job.num_batches > 1:
         states.check_takes_minibatches(state.optimizer)
     if job.num_batches > 1 or judges_itself(job.optimizer):
@@ -100,7 +103,7 @@ def note_best(run: Run, counts: Any = True) -> Run:
     best_params, best_score, best_loss, since_best = optax.tree.where(
         is_best,
         (state.params, score, run.loss, 0),
-        (state.best_params, state.best_score, run.best_loss, state.since_best + counts),
+        (state.best_params, state.best_score, run.best_loss, state.since_best + jnp.int32(counts)),
     )
     state = state._replace(best_params=best_params, best_score=best_score, since_best=since_best)
     return run._replace(state=state, best_loss=best_loss)

@@ -16,7 +16,6 @@ from jaxopt_bp.fit.job import Job, on_device
 from jaxopt_bp.fit.result import FitResult, FitState, History, Status
 from jaxopt_bp.fit.run import Run, start
 from jaxopt_bp.fit.stopping import IN_DOUBT, RUNNING
-from jaxopt_bp.objectives.objective import Objective
 
 _SEGMENT_SECONDS = 0.25
 _MOST_STEPS = 2**15
@@ -108,7 +107,8 @@ def _result(
         if run.validation is not None:
             history.validation[_host(run.steps)] = run.validation
     status = _host(run.status)
-    status = Status.INTERRUPTED if interrupted and status == RUNNING else loop.final_status(status)
+    if status == RUNNING:
+        status = Status.INTERRUPTED if interrupted else Status.MAX_STEPS
     place = run.loss.sharding if run.loss.committed else None
     status, history = jax.device_put((np.int32(status), history), place)
     params = Mixed(job.loss.complete(run.state.best_params))
@@ -117,7 +117,7 @@ def _result(
 
 def _check_start(job: Job, run: Run) -> None:
     if _host(run.status) == Status.NON_FINITE:
-        if isinstance(job.loss.loss.tree, Objective):
+        if job.objective is not None:
             job.full_loss(run.state.params)  # Outside `jit` a bad label is an error that names it.
     elif run.validation is not None and not np.isfinite(run.validation):
         job.validation_loss(run.state.params)

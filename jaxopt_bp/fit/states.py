@@ -39,6 +39,13 @@ def takes_hints(state: PyTree) -> bool:
     return any("retry" in node._fields for node in nodes(state))
 
 
+def takes_full_params(state: PyTree) -> bool:
+    """Our methods need `full_params` under a mask, but Optax's searches would refuse it."""
+    kinds = {type(node) for node in nodes(state)}
+    refusing = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+    return optax.MaskedState in kinds and kinds.isdisjoint(refusing)
+
+
 def last_is_best(state: PyTree) -> bool:
     """Whether the method minimises something other than the loss."""
     return any(getattr(node, "last_is_best", False) for node in nodes(state))

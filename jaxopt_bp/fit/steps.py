@@ -52,7 +52,8 @@ def _gradient_step(job: Job, before: Run) -> Run:
     loss, grad = _next_value_and_grad(job, run)
     slope, rejected = total_size(grad), states.was_rejected(run.state.optimizer)
     run = run._replace(loss=loss, grad=grad)
-    run = _after_full_step(job, before, run, True, slope=slope, rejected=rejected)
+    hovers = states.searches(run.state.optimizer)
+    run = _after_full_step(job, before, run, True, slope=slope, rejected=rejected, hovers=hovers)
     status = verdict(job, run, finite=jnp.isfinite(slope))
     return run._replace(status=jnp.where((status == RUNNING) & run.pace.in_doubt, IN_DOUBT, status))
 
@@ -95,9 +96,10 @@ def _scores(run: Run) -> Run:
 def _update(job: Job, run: Run, loss_fn: Restricted, data: PyTree, **keywords: Any) -> Run:
     state = run.state
     keywords.update(value_fn=loss_fn, data=data, args=job.args)
-    updates, after = job.optimizer.update(
-        keywords.get("grad"), state.optimizer, state.params, **keywords
-    )
+    if states.takes_full_params(state.optimizer):
+        keywords.update(full_params=state.params)
+    grad: PyTree = keywords.get("grad")
+    updates, after = job.optimizer.update(grad, state.optimizer, state.params, **keywords)
     # Some optimizers let a wider loss widen their state, which a loop cannot carry.
     narrow = lambda new, old: new if jnp.result_type(new) == old.dtype else new.astype(old.dtype)
     after = jax.tree.map(narrow, after, state.optimizer)
@@ -115,4 +117,4 @@ def _next_value_and_grad(job: Job, run: Run) -> tuple[jax.Array, PyTree]:
 
 def _count(run: Run, counts: Any) -> Run:
     total = jnp.where(counts, optax.safe_increment(run.state.step), run.state.step)
-    return run._replace(state=run.state._replace(step=total), steps=run.steps + counts)
+    return run._replace(state=run.state._replace(step=total), steps=run.steps + jnp.int32(counts))

@@ -52,18 +52,22 @@ class Pace(NamedTuple):
         now: tuple[PyTree, jax.Array],
         slope: Any = jnp.inf,
         rejected: Any = False,
+        hovers: bool = False,
     ) -> "Pace":
-        """`before` and `now` are parameters with their loss; `slope` is the gradient's size."""
+        """`before` and `now` are parameters with their loss; `slope` is the gradient's size.
+
+        A method that `hovers` may keep trying steps around a minimum, and so never be still.
+        """
         params, loss = now
         noise, change = 16 * rounding_unit(loss) * jnp.abs(loss), jnp.abs(loss - before[1])
         moved = total_size(jax.tree.map(jnp.subtract, params, before[0]))
         is_still = (change <= noise) | (moved <= rounding_unit(params) * total_size(params))
         is_lower, slope = loss < self.mark - noise, jnp.asarray(slope, loss.dtype)
-        is_quiet = is_still & ~is_lower & (slope >= self.least_slope)
+        is_quiet = (is_still | hovers) & ~is_lower & (slope >= self.least_slope)
         is_slow = goals.tolerance is not None and change <= goals.tolerance * jnp.abs(loss)
         return self._replace(
             quiet=jnp.where(is_quiet, self.quiet + 1, 0),
-            slow=jnp.where(is_slow, self.slow + (moved > 0), 0),
+            slow=jnp.where(is_slow, self.slow + jnp.int32(moved > 0), 0),
             rejected=jnp.where(rejected & (moved == 0), self.rejected + 1, 0),
             mark=jnp.where(is_lower, loss, self.mark),
             least_slope=jnp.minimum(self.least_slope, slope),

@@ -1,6 +1,7 @@
 """Runs a fit under `jit`, `vmap` or differentiation, as one loop."""
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
@@ -8,8 +9,9 @@ from jaxopt_bp._compile import Mixed
 from jaxopt_bp.fit import loop, states
 from jaxopt_bp.fit.implicit import attach_derivatives, without_derivatives
 from jaxopt_bp.fit.job import Job
-from jaxopt_bp.fit.result import FitResult, FitState, History
+from jaxopt_bp.fit.result import FitResult, FitState, History, Status
 from jaxopt_bp.fit.run import Run, start
+from jaxopt_bp.fit.stopping import RUNNING
 
 _LARGEST_HISTORY = 10**9
 
@@ -43,7 +45,8 @@ def fit_traced(job: Job, state: FitState, max_steps: int) -> FitResult:
         run.best_loss,
         is_minimiser=not states.last_is_best(state.optimizer),
     )
-    params, status = Mixed(job.loss.complete(best)), jnp.int32(loop.final_status(run.status))
+    status = jnp.where(run.status == RUNNING, jnp.int32(Status.MAX_STEPS), run.status)
+    params = Mixed(job.loss.complete(best))
     return FitResult(params, loss, run.steps, status, run.at_minimum, history, state)
 
 

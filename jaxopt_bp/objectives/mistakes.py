@@ -1,12 +1,16 @@
-"""Refuses residuals that run but cannot mean what their author intended."""
+"""Refuses losses that run but cannot mean what their author intended."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from jaxopt_bp._jaxprs import Operation, Program
+from jaxopt_bp._trees import PyTree
 
 # Operations that may stand between a difference and the residual that is returned.
 _SCALING = ("mul", "div", "neg", "abs", "select_n", "convert_element_type")
 _PASSING = (*_SCALING, "reshape", "squeeze", "transpose", "concatenate")
+_SUMMING = ("reduce_sum", "add", "square", "reshape", "convert_element_type")
 # With fewer rows than this, a constant may be as long as the data by chance.
 _FEW_ROWS = 16
 
@@ -24,19 +28,9 @@ def check_residual(program: Program, num_params: int, num_rows: int | None, name
             f"{name} never uses its example, so every row would give the same residuals. It is "
             "called once per row of data; to close over the data instead, pass data=None."
         )
-    for operation in _final_differences(program, from_params):
-        predicted, target = sorted(operation.inputs, key=lambda value: value not in from_params)
-        if target in from_params:
-            continue
-        shapes = program.shape(predicted), program.shape(target)
-        sizes = [math.prod(shape) for shape in shapes]
-        if sizes[0] == sizes[1] < math.prod(program.shape(operation.outputs[0])):
-            raise ValueError(
-                f"{name} compares a prediction with a target whose shapes broadcast as "
-                f"{shapes[0]} against {shapes[1]}, so each prediction meets every target. Give "
-                "both one shape, as in prediction.reshape(target.shape). If all pairs are "
-                "intended, say so with jnp.broadcast_to."
-            )
+    passes = lambda operation: operation.name in _PASSING
+    for predicted, target in _checked_differences(program, from_params, passes, name):
+        sizes = [math.prod(program.shape(value)) for value in (predicted, target)]
         if sizes == [1, num_rows] and sizes[1] >= _FEW_ROWS and target not in from_example:
             raise ValueError(
                 f"{name} is called with one example, but compares its prediction with all "
@@ -45,13 +39,39 @@ def check_residual(program: Program, num_params: int, num_rows: int | None, name
             )
 
 
-def _final_differences(program: Program, from_params: set[int]) -> list[Operation]:
+def check_plain_loss(loss_fn: Callable[[PyTree], Any], params: PyTree) -> None:
+    """Looks at plain sums of squares alone, since weighted pairs or their distances make sense."""
+    program = Program(loss_fn, params)
+
+    def passes(operation: Operation) -> bool:
+        if operation.name in ("mul", "div"):
+            return any(program.shape(value) == () for value in operation.inputs)
+        return operation.name in _SUMMING or (
+            operation.name == "integer_pow" and operation.settings["y"] == 2
+        )
+
+    _checked_differences(program, program.downstream(program.inputs), passes, "The loss")
+
+
+def _checked_differences(
+    program: Program, from_params: set[int], passes: Callable[[Operation], bool], name: str
+) -> list[tuple[int, int]]:
+    """The predictions and targets whose differences reach the output, unless they form all pairs."""
     final, found = set(program.outputs), []
     for operation in reversed(program.operations):
         if final.isdisjoint(operation.outputs) or from_params.isdisjoint(operation.outputs):
             continue
-        if operation.name == "sub":
-            found.append(operation)
-        elif operation.name in _PASSING:
+        if passes(operation):
             final.update(operation.inputs)
+        elif operation.name == "sub" and not from_params.issuperset(operation.inputs):
+            predicted, target = sorted(operation.inputs, key=lambda value: value not in from_params)
+            shapes = [program.shape(value) for value in (predicted, target, *operation.outputs)]
+            if math.prod(shapes[0]) == math.prod(shapes[1]) < math.prod(shapes[2]):
+                raise ValueError(
+                    f"{name} compares a prediction with a target whose shapes broadcast as "
+                    f"{shapes[0]} against {shapes[1]}, so each prediction meets every target. Give "
+                    "both one shape, as in prediction.reshape(target.shape). If all pairs are "
+                    "intended, say so with jnp.broadcast_to."
+                )
+            found.append((predicted, target))
     return found

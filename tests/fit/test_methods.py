@@ -141,7 +141,7 @@ WRAPPED = {
     "delayed": lambda: optax.sgd(lambda step: 0.02 * (step > 700)),
     "injected": lambda: optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(0, 0.02, 50)),
     "plateau": lambda: optax.MultiSteps(
-        optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau(patience=2, min_scale=0.1)), 2
+        optax.chain(optax.sgd(0.04), optax.contrib.reduce_on_plateau(patience=2, min_scale=0.25)), 2
     ),
 }
 

@@ -27,6 +27,13 @@ def test_frozen_parameters_stay_and_the_rest_reach_their_own_optimum():
     assert decayed.state.params[1] is None
 
 
+def test_a_partition_gives_each_part_its_own_method():
+    parts = {"exact": bp.levenberg_marquardt(), "frozen": optax.set_to_zero()}
+    optimizer = optax.partition(parts, ("exact", "frozen", "exact"))
+    result = bp.fit(LOSS, (1.0, 0.7, 0.0), EXACT, optimizer)
+    assert_same(result.params, tuple(TRUTH), rtol=1e-7)
+
+
 def test_python_numbers_are_trained_where_there_are_no_arrays():
     assert_same(bp.fit(LOSS, [1, 1.0, 0], EXACT).params, list(TRUTH), rtol=1e-9)
     loss = lambda p: (p["a"] - p["b"]) ** 2

@@ -51,6 +51,20 @@ def test_the_default_method_for_a_plain_function_solves_rosenbrock(x32):
     assert_same(result.params, [1, 1], rtol=1e-4)
 
 
+def test_the_default_method_for_a_plain_function_takes_any_units():
+    loss = lambda x, unit: unit * jnp.sum((x - 3) ** 2)
+    for unit in (1e-20, 1e20):
+        result = bp.fit(loss, np.zeros(2), args=unit)
+        assert (status(result), result.params[0]) == ("CONVERGED", pytest.approx(3))
+
+
+def test_jaxs_strict_and_debugging_modes_find_no_fault():
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert bp.fit(LOSS, START, EXACT, optax.sgd(0.02), max_steps=5000).success
+    with jax.debug_nans(True):
+        assert bp.fit(LOSS, START, EXACT, optax.sgd(0.02), max_steps=3).num_steps == 3
+
+
 def test_a_captured_variable_that_has_changed_is_used():
     loss = bp.squared_error(lambda p: p - aim)
     optimizer = optax.sgd(lambda step: rate)

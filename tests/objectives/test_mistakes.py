@@ -68,3 +68,10 @@ LEGITIMATE = {
 def test_legitimate_residuals_pass(name):
     residual, errors = LEGITIMATE[name]
     assert bp.squared_error(residual)(W, (X, Y)) == pytest.approx(np.sum(errors**2))
+
+
+def test_fit_refuses_a_column_minus_a_vector_in_a_plain_sum_of_squares():
+    with pytest.raises(ValueError, match="each prediction meets every target"):
+        bp.fit(lambda w, d: jnp.mean((d[0] @ w - d[1]) ** 2) / 2 + jnp.sum(w**2), W, (X, Y))
+    transport = lambda w, d: jnp.sum(np.eye(20) * (d[0] @ w - d[1]) ** 2)
+    assert bp.fit(transport, W, (X, Y), max_steps=0).loss == pytest.approx(np.sum(ERRORS**2))
