@@ -4,7 +4,6 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jaxopt_bp import models
 from jaxopt_bp.comparison import Comparison, Timing, compare
 from jaxopt_bp.fit import FitResult, FitState, History, Snapshot, Status, fit
 from jaxopt_bp.linesearch.exact import scale_by_exact_linesearch
@@ -61,11 +60,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from jaxopt_bp import models
     from jaxopt_bp import plot as plot
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        # Matplotlib is optional and slow to import, so `plot` waits for its first use.
-        if name == "plot":
-            return importlib.import_module("jaxopt_bp.plot")
+        # These wait for their first use: no optimizer needs them, and Matplotlib is optional.
+        if name in ("models", "plot"):
+            return importlib.import_module(f"jaxopt_bp.{name}")
         raise AttributeError(f"module 'jaxopt_bp' has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """Several optimizers on one problem, each against a clock."""
 
 import dataclasses
+import functools
 import html
 import math
 import time
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
+from jax.core import Tracer
 
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._trees import PyTree
@@ -19,9 +21,9 @@ type Metrics = Mapping[str, Callable[[PyTree], Any]]
 
 _DEFAULT_STEPS = 1000
 _UNLIMITED_STEPS = 2**31 - 1
-_READINGS_IN_A_BUDGET = 50
-# Reading the clock means leaving the compiled loop, which costs about a millisecond.
-_SHORTEST_SECONDS_BETWEEN_READINGS = 0.025
+_READINGS_IN_A_BUDGET = 100
+# Seconds between readings of the clock, each of which leaves the compiled loop for a moment.
+_LEAST_GAP, _LONGEST_GAP = 0.025, 0.25
 
 
 class Timing(NamedTuple):
@@ -103,9 +105,10 @@ class Comparison(Mapping[str, FitResult]):
 
     def _cells(self, name: str) -> list[tuple[str, str]]:
         result, timing = self.results[name], self.timings[name]
-        scores = [("loss", result.loss)]
-        if result.history.validation is not None:
-            scores.append(("validation", result.state.best_score))
+        scores: list[tuple[str, Any]] = [("loss", result.loss)]
+        if any(each.history.validation is not None for each in self.results.values()):
+            is_validated = result.history.validation is not None
+            scores.append(("validation", result.state.best_score if is_validated else math.nan))
         scores += self.metrics[name].items()
         return [
             *((str(title), f"{float(score):.4g}") for title, score in scores),
@@ -120,7 +123,7 @@ def compare(
     loss: Callable[..., jax.Array],
     params: PyTree,
     data: PyTree,
-    optimizers: Mapping[str, optax.GradientTransformation],
+    optimizers: Mapping[str, optax.GradientTransformation | Mapping[str, Any]],
     *,
     max_steps: int | None = None,
     max_seconds: float | None = None,
@@ -130,7 +133,7 @@ def compare(
 ) -> Comparison:
     """Runs `fit` with each optimizer in turn, from the same start and with the same budget.
 
-    A few steps that are thrown away compile each one first, so compilation is timed apart. An
+    A moment's steps that are thrown away compile each one first, so compilation is timed apart. An
     optimizer that raises is listed as failed, and the others still run; if all of them raise, so
     does `compare`. Ctrl-C returns the runs so far. It reads a clock, so it cannot be under `jit`.
 
@@ -138,10 +141,11 @@ def compare(
       loss: As in `fit`.
       params: As in `fit`.
       data: As in `fit`; None if there is none.
-      optimizers: Any Optax optimizers, by name.
+      optimizers: Any Optax optimizers, by name. One that needs keywords of its own is a dict of
+        them, such as `{"optimizer": optax.adam(1e-3), "batch_size": 256}`.
       max_steps: The most steps of each. By default 1,000, or no limit with `max_seconds`.
-      max_seconds: Each stops at the first reading of the clock past this. Readings are about a
-        fiftieth of it apart, but 25 ms and one step at least, or `callback_every` steps if given.
+      max_seconds: Each stops at the first reading of the clock past this. Readings are 25 to 250
+        ms apart at the pace of the first steps, or `callback_every` steps if that is given.
       metrics: Functions from parameters to a number, by name, such as a test error. Each becomes
         a column of the table, and is recorded at every reading for `plot.metric`.
       progress: Show a progress bar. By default a terminal does after three seconds.
@@ -168,12 +172,11 @@ def compare(
     found = Comparison({}, {}, {}, {})
     hidden = None if progress is None else not progress
     bar = tqdm(optimizers.items(), unit="optimizer", disable=hidden, delay=3, leave=False)
-    for name, optimizer in bar:
-        run = lambda optimizer=optimizer, **more: fit(
-            loss, params, data, optimizer, **options | more
-        )
+    for name, entry in bar:
+        own = options | (dict(entry) if isinstance(entry, Mapping) else {"optimizer": entry})
+        run = functools.partial(fit, loss, params, data, **own)
         try:
-            result, timing, by_user = _time(run, max_seconds, metrics, options)
+            result, timing, by_user = _time(run, max_seconds, metrics, own)
             found.metrics[name] = _measure(metrics, result.params)
         except KeyboardInterrupt:
             if not found:
@@ -206,7 +209,7 @@ def _check_arguments(optimizers: Any, metrics: Any, options: dict[str, Any]) -> 
 class _Stopwatch:
     """Times one fit through its callback, and ends it when `is_over` says so."""
 
-    def __init__(self, is_over: Callable[[Snapshot, float], bool]) -> None:
+    def __init__(self, is_over: Callable[[Snapshot, list[float]], bool]) -> None:
         self.steps, self.seconds, self.compile_seconds = [0], [0.0], 0.0
         self._is_over, self._ended_it = is_over, False
 
@@ -216,7 +219,7 @@ class _Stopwatch:
         try:
             self._resume()
             result = run(callback=self._pause, callback_every=every)
-            if isinstance(result.loss, jax.core.Tracer):
+            if isinstance(result.loss, Tracer):
                 raise TypeError("compare reads a clock, so it cannot be under jit or vmap.")
             if int(result.num_steps) > self.steps[-1]:
                 self._read(int(result.num_steps))
@@ -247,18 +250,20 @@ class _Stopwatch:
 
     def _pause(self, snapshot: Snapshot) -> bool:
         self._read(snapshot.step)
-        self._ended_it = self._is_over(snapshot, self.seconds[-1])
+        self._ended_it = self._is_over(snapshot, self.seconds)
         self._resume()
         return self._ended_it
 
 
 def _warm_up(run: Callable[..., FitResult]) -> tuple[float, float]:
     """Compiles `run`. Returns the seconds that this took, and the seconds of one step."""
-    watch = _Stopwatch(lambda snapshot, _: snapshot.step > 1)
+    # The first stretch includes setting up, and a short one is mostly overhead.
+    watch = _Stopwatch(
+        lambda _, seconds: len(seconds) > 2 and seconds[-1] - seconds[1] > _LEAST_GAP
+    )
     if watch.heard_ctrl_c(watch.time(run, None)):
         raise KeyboardInterrupt
-    # The first stretch includes setting up, so only the second one tells the pace.
-    steps, seconds = np.diff(watch.steps)[1:].sum(), np.diff(watch.seconds)[1:].sum()
+    steps, seconds = np.diff(watch.steps[-2:]).sum(), np.diff(watch.seconds[-2:]).sum()
     return watch.compile_seconds, seconds / steps if steps else 0.0
 
 
@@ -267,17 +272,17 @@ def _time(
 ) -> tuple[FitResult, Timing, bool]:
     """The result, its timing, and whether Ctrl-C ended it."""
     compile_seconds, per_step = _warm_up(run)
-    gap = max(_SHORTEST_SECONDS_BETWEEN_READINGS, (max_seconds or 0) / _READINGS_IN_A_BUDGET)
+    gap = np.clip((max_seconds or 0) / _READINGS_IN_A_BUDGET, _LEAST_GAP, _LONGEST_GAP)
     every = options.get("callback_every") or (math.ceil(gap / per_step) if per_step else 1)
     budget, callback = max_seconds or math.inf, options.get("callback") or (lambda _: False)
     start = run(max_steps=0, callback=None, callback_every=None).params if metrics else None
     scores = [_measure(metrics, start)]
 
-    def is_over(snapshot: Snapshot, seconds: float) -> bool:
+    def is_over(snapshot: Snapshot, seconds: list[float]) -> bool:
         scores.append(_measure(metrics, snapshot.params))
         answer = callback(snapshot)  # As in `fit`, only a boolean counts.
         is_boolean = np.issubdtype(getattr(answer, "dtype", type(answer)), bool)
-        return bool(seconds >= budget or (is_boolean and answer))
+        return bool(seconds[-1] >= budget or (is_boolean and answer))
 
     watch = _Stopwatch(is_over)
     result = watch.time(run, every)

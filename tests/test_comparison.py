@@ -115,6 +115,11 @@ def test_keywords_of_fit_pass_through():
     assert repr(race).splitlines()[1].split()[:4] == ["sgd", "2", "16", "3"]
 
 
+def test_an_entry_may_have_keywords_of_its_own():
+    race = compare({"short": {"optimizer": FAST, "max_steps": 2}, "long": FAST}, max_steps=4)
+    assert [float(result.loss) for result in race.values()] == [0.25**2, 0.25**4]
+
+
 @pytest.mark.parametrize(
     ("optimizers", "options", "message"),
     [

@@ -152,7 +152,7 @@ def _choose_scales(ax: Axes, against: str) -> None:
         ax.set_yscale("log", nonpositive="mask")
     else:
         ax.set_yscale("linear")
-    ends = [end for line in ax.lines if (end := np.max(line.get_xdata())) > 0]
+    ends = [end for line in ax.lines if (end := np.asarray(line.get_xdata()).max()) > 0]
     is_spread = bool(ends) and max(ends) > 10 * min(ends)
     if is_spread and against == "seconds":
         ax.set_xscale("log", nonpositive="mask")

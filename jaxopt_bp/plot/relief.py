@@ -76,6 +76,7 @@ def surface_3d(surface: ErrorSurface, *, ax: Axes | None = None) -> Axes:
     axes.plot_surface(grid.x, grid.y, grid.loss, cmap=_SHADES, zorder=1, **mesh)
     _frame(axes, surface)
     axes.set_zlabel("loss")
+    axes.xaxis.labelpad = axes.yaxis.labelpad = axes.zaxis.labelpad = 10
     axes.locator_params(nbins=5)
     axes.set_box_aspect(None, zoom=0.9)  # Leaves room for the label of the upright axis.
     return axes
