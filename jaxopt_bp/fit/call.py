@@ -62,8 +62,7 @@ def fit(
         arrays, and NNX variables that are not `Param`, come back unchanged. Python floats are
         trained only where there is no floating array.
       data: Arrays, lists or pandas objects, in any pytree.
-      optimizer: By default `levenberg_marquardt()` for an objective, else `optax.lbfgs` with
-        `scale_by_wolfe_linesearch`.
+      optimizer: By default `levenberg_marquardt()` for an objective, else `optax.lbfgs()`.
       args: A pytree shared by all examples. New values compile nothing.
       trainable: Booleans in a pytree prefix of `params`, or a function that returns them.
       max_steps: The most steps in this call.
@@ -167,4 +166,4 @@ def _level(name: str, value: Any) -> Any:
     """A threshold as an array, so that a new one compiles nothing."""
     if isinstance(value, str) or np.ndim(value):
         raise TypeError(f"{name} must be one number, not {value!r}.")
-    return value if value is None or isinstance(value, jax.Array) else np.asarray(float(value))
+    return value if value is None or isinstance(value, jax.Array) else np.float64(value)

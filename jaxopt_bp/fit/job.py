@@ -12,7 +12,6 @@ import optax
 from jaxopt_bp._compile import Mixed, interned
 from jaxopt_bp._trees import PyTree, is_array, working_dtype
 from jaxopt_bp.fit.stopping import Goals
-from jaxopt_bp.linesearch.wolfe import scale_by_wolfe_linesearch
 from jaxopt_bp.objectives.data import as_arrays, count_rows
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.restricted import Restricted
@@ -63,7 +62,7 @@ def judges_itself(optimizer: optax.GradientTransformation) -> bool:
 def choose_optimizer(loss: Callable, optimizer: Any) -> optax.GradientTransformationExtraArgs:
     """The optimizer in a form that takes keywords, and compiles once however often it is built."""
     if optimizer is None:
-        optimizer = levenberg_marquardt() if isinstance(loss, Objective) else _lbfgs()
+        optimizer = levenberg_marquardt() if isinstance(loss, Objective) else optax.lbfgs()
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             "optimizer must be an Optax optimizer, made by a call such as "
@@ -95,11 +94,6 @@ def on_device(job: Job) -> Job:
     move = lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf
     data, validation = jax.tree.map(move, (job.data, job.validation))
     return job._replace(data=data, validation=validation)
-
-
-def _lbfgs() -> optax.GradientTransformationExtraArgs:
-    """Optax's own search cannot lengthen a step enough for a loss in small units."""
-    return optax.lbfgs(linesearch=scale_by_wolfe_linesearch(curv_rtol=0.9, first_trial="one"))
 
 
 def _one_number(value: Any, name: str, hint: str = "") -> jax.Array:

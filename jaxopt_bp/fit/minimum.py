@@ -5,13 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.sparse.linalg import cg
 
 from jaxopt_bp._trees import PyTree, ravel_real, rounding_unit
 
 _MOST_ITERATIONS = 30
-# Where the loss curves downwards, Newton's step points uphill and is too short.
-_NEWTON_SHARES = (1, 1 / 8, 1 / 64, -1 / 8, -1, -8, -64)
+# Where the loss curves downwards, Newton's step is too short.
+_NEWTON_SHARES = (1 / 64, 1 / 8, 1, 8, 64)
 _SADDLE_TRIALS = 8
 
 
@@ -20,7 +19,7 @@ def is_minimum(loss_fn: Callable[[PyTree], jax.Array], params: PyTree, lenient: 
 
     Trials go downhill, along a Newton step, which finds the floor of a narrow valley, and at
     random among the parameters that have no gradient, which finds the way off a saddle. A method
-    that has given up deserves a `lenient` verdict: half the digits of the loss then suffice.
+    that has given up deserves a `lenient` verdict: a digit less of the loss then suffices.
     """
     eps = rounding_unit(params)
     point, unravel = ravel_real(params)
@@ -52,7 +51,7 @@ def is_minimum(loss_fn: Callable[[PyTree], jax.Array], params: PyTree, lenient: 
     # Parameters are known to a few digits short of all, which excuses a short trial's gain.
     fine, coarse = jnp.max(blurs, axis=1, where=jnp.isfinite(blurs), initial=0)
     is_short = jnp.all(jnp.abs(trials) <= eps ** (1 / 3) * unit[None], axis=1)
-    digits = jnp.where(lenient, rounding_unit(loss) ** 0.5, 100 * rounding_unit(loss))
+    digits = jnp.where(lenient, 4 * rounding_unit(loss) ** (2 / 3), 100 * rounding_unit(loss))
     noise = digits * jnp.abs(loss) + jnp.where(is_short | lenient, coarse, fine)
     is_hollow = jnp.any(jnp.all(walls > 0, axis=1)) | (loss == 0)
     return is_hollow & jnp.all(on_trials >= -noise)
@@ -61,7 +60,7 @@ def is_minimum(loss_fn: Callable[[PyTree], jax.Array], params: PyTree, lenient: 
 def _newton_step(
     loss_fn: Callable, point: jax.Array, slope: jax.Array, scale: jax.Array, reach: float
 ) -> jax.Array:
-    """Compares gradients a `reach` apart, since a loss need not have second derivatives."""
+    """Conjugate gradient on gradients a `reach` apart, as a loss may lack second derivatives."""
     size = jnp.max(jnp.abs(scale * slope))
 
     def change_of_slope(direction: jax.Array) -> jax.Array:
@@ -69,5 +68,22 @@ def _newton_step(
         ahead = jax.grad(loss_fn)(point + reach * scale * (direction / length))
         return scale * (ahead - slope) / size * (length / reach)
 
-    iterations = min(2 * len(point), _MOST_ITERATIONS)
-    return scale * cg(change_of_slope, -scale * slope / size, tol=reach, maxiter=iterations)[0]
+    def iterate(carry: tuple) -> tuple:
+        count, step, residual, direction, _ = carry
+        change = change_of_slope(direction)
+        curvature, squares = jnp.sum(direction * change), jnp.sum(residual**2)
+        rate = squares / jnp.abs(curvature)
+        residual = residual - rate * change
+        step = jnp.where(jnp.isfinite(rate), step + rate * direction, step)
+        direction = residual + jnp.sum(residual**2) / squares * direction
+        return count + 1, step, residual, direction, curvature > 0
+
+    def goes_on(carry: tuple) -> jax.Array:
+        count, _, residual, _, is_convex = carry
+        is_unsolved = jnp.linalg.norm(residual) > reach**2
+        return is_convex & is_unsolved & (count < min(2 * len(point), _MOST_ITERATIONS))
+
+    # JAX's `cg` promises nothing where the loss curves downwards, which matters most here.
+    downhill = -scale * slope / size
+    first = jnp.int32(0), jnp.zeros_like(point), downhill, downhill, jnp.array(True)
+    return scale * jax.lax.while_loop(goes_on, iterate, first)[1]

@@ -84,7 +84,7 @@ def robust_error(
         raise ValueError("scale is one number. For one per output, divide the residuals by them.")
     if not isinstance(scale, jax.core.Tracer):
         check_range("scale", np.asarray(scale).item(), 0)
-        scale = np.asarray(float(scale))
+        scale = np.float64(scale)
     return _objective(Robust(scale, kind), residual, weights, reduction, weight_decay, per_example)
 
 
@@ -131,6 +131,6 @@ def _objective(
     if unknown := [name for name in per_example if name not in named]:
         raise ValueError(f"per_example names {unknown}, but the groups are {list(named)}.")
     groups = tuple(Group(name, f, bool(per_example.get(name, True))) for name, f in named.items())
-    objective = Objective(criterion, (np.asarray(1.0),) * len(groups), None, groups, reduction)
+    objective = Objective(criterion, (np.float64(1),) * len(groups), None, groups, reduction)
     no_decay = isinstance(weight_decay, int | float) and weight_decay == 0
     return objective.replace(weights=weights, weight_decay=None if no_decay else weight_decay)

@@ -56,7 +56,7 @@ def check_plain_loss(loss_fn: Callable[[PyTree], Any], params: PyTree) -> None:
 def _checked_differences(
     program: Program, from_params: set[int], passes: Callable[[Operation], bool], name: str
 ) -> list[tuple[int, int]]:
-    """The predictions and targets whose differences reach the output, unless they form all pairs."""
+    """The predictions and targets whose differences reach the output. Refuses all pairs."""
     final, found = set(program.outputs), []
     for operation in reversed(program.operations):
         if final.isdisjoint(operation.outputs) or from_params.isdisjoint(operation.outputs):

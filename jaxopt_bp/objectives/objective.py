@@ -181,4 +181,6 @@ def _coefficient(name: str, number: Any) -> Any:
     if isinstance(number, jax.core.Tracer):
         return number
     check_range(name, float(number), 0, closed=True)
-    return np.asarray(float(number))
+    # JAX remembers the dtype that it gave a captured NumPy array, even after a change of 64-bit
+    # mode. A scalar is safe from that.
+    return np.float64(number)

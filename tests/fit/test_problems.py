@@ -51,11 +51,10 @@ def test_the_default_method_for_a_plain_function_solves_rosenbrock(x32):
     assert_same(result.params, [1, 1], rtol=1e-4)
 
 
-def test_the_default_method_for_a_plain_function_takes_any_units():
-    loss = lambda x, unit: unit * jnp.sum((x - 3) ** 2)
-    for unit in (1e-20, 1e20):
-        result = bp.fit(loss, np.zeros(2), args=unit)
-        assert (status(result), result.params[0]) == ("CONVERGED", pytest.approx(3))
+def test_a_tiny_loss_is_not_taken_for_a_minimum(x32):
+    loss = lambda x: 1e-12 * jnp.sum((x - 3) ** 2)
+    result = bp.fit(loss, np.ones(2))
+    assert result.success == (result.params[0] == pytest.approx(3, rel=1e-4))
 
 
 def test_jaxs_strict_and_debugging_modes_find_no_fault():

@@ -10,7 +10,8 @@ from tests.fit.curve import EXACT, LOSS, NOISY, OPTIMUM, START, T, assert_same, 
 
 
 def test_the_rounding_floor_is_a_stall_but_a_success(x32):
-    result = bp.fit(LOSS, START, NOISY, tolerance=1e-30, target_loss=1e-30, max_steps=100_000)
+    start, data = np.float32(START), tuple(np.float32(NOISY))
+    result = bp.fit(LOSS, start, data, tolerance=1e-30, target_loss=1e-30, max_steps=100_000)
     assert (status(result), bool(result.success)) == ("STALLED", True)
     assert result.num_steps < 200
     assert result.loss == np.nanmin(result.history.loss)

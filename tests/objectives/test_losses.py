@@ -97,6 +97,13 @@ def test_new_weights_decay_and_args_compile_nothing():
     assert jax.grad(weighted)(1.0) == 4
 
 
+def test_an_objective_serves_in_both_precisions():
+    loss = bp.robust_error(lambda p: p - 1, weight_decay=1.0)
+    with jax.enable_x64(False):
+        narrow = jax.jit(lambda p: loss(p))(np.ones(2))
+    assert (narrow.dtype, loss(np.ones(3)).dtype) == (np.float32, np.float64)
+
+
 def test_a_residual_may_be_an_object_that_holds_arrays():
     @dataclasses.dataclass
     class Shifted:
