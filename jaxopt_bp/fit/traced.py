@@ -3,7 +3,6 @@
 import jax
 import jax.core
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
 
 from jaxopt_bp._compile import Mixed
 from jaxopt_bp.fit import loop, states
@@ -18,6 +17,8 @@ _LARGEST_HISTORY = 10**9
 
 def is_tracing() -> bool:
     """The arguments cannot tell, since an optimizer may have captured a traced learning rate."""
+    from jax.extend.core import get_opaque_trace_state  # Here, since it is slow to import.
+
     current = get_opaque_trace_state()
     with jax.core.eval_context():
         return current != get_opaque_trace_state()
