@@ -1,12 +1,12 @@
 """A traced function as a flat list of operations. No other module reads jaxprs."""
 
 import functools
+import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend import core
 
 # Calls that mean the same when their body is written out in place.
 _INLINED = ("jit", "remat2")
@@ -19,7 +19,7 @@ class Operation(NamedTuple):
     settings: dict[str, Any]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    equation: core.JaxprEqn
+    equation: Any
 
 
 class Program:
@@ -90,11 +90,11 @@ class Program:
                 readers.setdefault(value, []).append(operation)
         return readers
 
-    def _equations(self) -> Iterator[core.JaxprEqn]:
+    def _equations(self) -> Iterator[Any]:
         pending = [operation.equation for operation in self.operations]
         while pending:
             yield (equation := pending.pop())
-            for body in core.jaxprs_in_params(equation.params):
+            for body in _core().jaxprs_in_params(equation.params):
                 pending.extend(body.eqns)
 
     def _new_value(self, aval: Any) -> int:
@@ -113,7 +113,7 @@ class Program:
             names[variable] = self._constant(constant, variable.aval, id(constant))
 
         def read(atom: Any) -> int:
-            if isinstance(atom, core.Literal):
+            if isinstance(atom, _core().Literal):
                 key = (atom.aval, np.asarray(atom.val).tobytes())
                 return self._constant(atom.val, atom.aval, key)
             return names[atom]
@@ -127,7 +127,7 @@ class Program:
             names.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _record(self, equation: core.JaxprEqn, inputs: tuple[int, ...]) -> tuple[int, ...]:
+    def _record(self, equation: Any, inputs: tuple[int, ...]) -> tuple[int, ...]:
         key = (equation.primitive, inputs, tuple(equation.params.items()))
         if equation.effects or key not in self._known:
             outputs = tuple(self._new_value(variable.aval) for variable in equation.outvars)
@@ -143,6 +143,11 @@ class Program:
                 needed.update(operation.inputs)
                 live.append(operation)
         return live[::-1]
+
+
+def _core() -> Any:
+    # `jax.extend` loads Pallas, which would double the time that importing this package takes.
+    return importlib.import_module("jax.extend.core")
 
 
 def hoist_constants(function: Callable[..., Any], *arrays: jax.Array) -> tuple[Callable, list]:

@@ -47,6 +47,7 @@ def build_system(
     precise: Any = False,
     num_samples: Any = 0,
     seed: Any = 0,
+    rough: bool = False,
 ) -> System:
     """The curvature JᵀJ + diag(decay) in the form that the problem's plan chose.
 
@@ -57,13 +58,14 @@ def build_system(
       precise: Every factorization will be a precise one.
       num_samples: If positive, how many residuals suffice to estimate the curvature.
       seed: Which residuals those are.
+      rough: Use conjugate gradient, whatever the plan chose.
     """
     precise = jnp.asarray(precise)
+    if rough or problem.plan.form == "cg":
+        return MatrixFree(problem, decay)
     if problem.plan.form == "primal":
         return Primal(problem, decay, precise, num_samples, seed)
-    if problem.plan.form == "dual":
-        return Dual(problem, decay, precise, damping)
-    return MatrixFree(problem, decay)
+    return Dual(problem, decay, precise, damping)
 
 
 def solve_once(

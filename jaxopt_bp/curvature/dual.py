@@ -86,8 +86,30 @@ class Dual:
             advance=advance,
             diagonal=self._diagonal,
             pivots=factorization.read_pivots(upper, level)[0],
-            effective_rank=lambda: factorization.effective_rank(upper, level),
+            evidence=lambda: (self._leverages(upper), factorization.log_determinant(upper, level)),
         )
+
+    def _leverages(self, upper: jax.Array) -> jax.Array:
+        """The diagonal of Jᵀ(UᵀU)⁻¹J; for a layer, averaged over the weights of each input."""
+        root = factorization.inverse_factor(upper)
+
+        def one(part: Outer | jax.Array) -> jax.Array:
+            if not isinstance(part, Outer):
+                return jnp.sum((row_ops.expand(part) @ root.T) ** 2, 1)
+            inputs, sensitivities = part.inputs, part.sensitivities[:, :, 0]
+
+            def of_pair(pair: jax.Array) -> jax.Array:
+                first, second = jnp.divmod(pair, inputs.shape[1])
+                weights = inverse * (sensitivities[:, first].T @ sensitivities[:, second])
+                return jnp.sum((inputs[:, first] @ weights) * inputs[:, second], 1)
+
+            if not inputs.shape[1]:
+                return jnp.zeros(len(inputs) * len(sensitivities), upper.dtype)
+            totals = jnp.sum(jax.lax.map(of_pair, jnp.arange(inputs.shape[1] ** 2)), 0)
+            return jnp.repeat(totals / len(sensitivities), len(sensitivities))
+
+        inverse = root.T @ root
+        return jnp.concatenate([one(part) for part in self._joined(upper.dtype)])
 
     def _by_term(self, vector: jax.Array) -> Residuals:
         pieces = jnp.split(vector, list(itertools.accumulate(self._problem.lengths))[:-1])

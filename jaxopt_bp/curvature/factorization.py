@@ -116,11 +116,15 @@ def solver(upper: jax.Array) -> Callable[[jax.Array], jax.Array]:
     return functools.partial(cho_solve, (_square(upper).T, True))
 
 
-def effective_rank(upper: jax.Array, shift: jax.Array) -> jax.Array:
-    """The trace of I - diag(shift)·(UᵀU)⁻¹."""
-    upper = _square(upper)
-    inverse = solve_triangular(upper.T, jnp.eye(len(upper), dtype=upper.dtype), lower=True)
-    return jnp.sum(1 - shift * jnp.sum(inverse**2, 0))
+def inverse_factor(upper: jax.Array) -> jax.Array:
+    """The W with WᵀW = (UᵀU)⁻¹."""
+    lower = _square(upper).T
+    return solve_triangular(lower, jnp.eye(len(lower), dtype=lower.dtype), lower=True)
+
+
+def log_determinant(upper: jax.Array, shift: jax.Array) -> jax.Array:
+    """log det(UᵀU) - log det(diag(shift))."""
+    return jnp.sum(jnp.log(diagonal(upper) ** 2 / shift))
 
 
 def diagonal(flat: jax.Array) -> jax.Array:

@@ -89,16 +89,24 @@ class Layout:
         pieces = jnp.split(vector, ends[:-1])
         return [piece.reshape(part.shape) for piece, part in zip(pieces, self.parts, strict=True)]
 
+    def leaf_sums(self, vector: jax.Array) -> jax.Array:
+        real = self._by_leaf(vector)
+        return jnp.stack([jnp.sum(real[i]) for i in range(len(self.leaves))])
+
     def unflatten(self, vector: jax.Array) -> list[jax.Array]:
+        real = self._by_leaf(vector)
+        return [
+            from_real(real[i].reshape((2,) * jnp.iscomplexobj(leaf) + leaf.shape), leaf)
+            for i, leaf in enumerate(self.leaves)
+        ]
+
+    def _by_leaf(self, vector: jax.Array) -> dict[int, jax.Array]:
         real = {}
         for part, values in zip(self.parts, self.split(vector), strict=True):
             if part.bias is not None:
                 values, real[part.bias] = values[:-1], values[-1]
             real[part.leaf] = values.T if part.input_axis == 1 else values
-        return [
-            from_real(real[i].reshape((2,) * jnp.iscomplexobj(leaf) + leaf.shape), leaf)
-            for i, leaf in enumerate(self.leaves)
-        ]
+        return real
 
     def _thin_layers(self, term: Term) -> dict[int, Layer]:
         """The layers whose inputs and sensitivities take no more room than their Jacobian."""

@@ -74,19 +74,21 @@ class MatrixFree:
         ) -> tuple[jax.Array, None]:
             return iterate.step - solve(balance(problem, iterate, shift, pull, is_first)), None
 
-        def effective_rank() -> jax.Array:
+        def evidence() -> tuple[jax.Array, jax.Array]:
             def probe(key: jax.Array) -> jax.Array:
                 signs = jax.random.rademacher(key, shift.shape, shift.dtype)
-                return signs @ solve(product(signs) - shift * signs)
+                return signs * solve(product(signs) - shift * signs)
 
-            return jnp.mean(jax.lax.map(probe, jax.random.split(jax.random.key(0), _NUM_PROBES)))
+            keys = jax.random.split(jax.random.key(0), _NUM_PROBES)
+            return jnp.mean(jax.lax.map(probe, keys), 0), jnp.full_like(damping, jnp.nan)
 
         return Solver(
             start=lambda pull: Iterate(jnp.zeros_like(problem.point), problem.residuals),
             advance=advance,
             diagonal=self._diagonal,
             pivots=Pivots(damping, jnp.ones_like(damping), jnp.zeros_like(damping)),
-            effective_rank=effective_rank,
+            evidence=evidence,
+            is_iterative=True,
         )
 
     def _preconditioner(self, shift: jax.Array) -> Callable[[jax.Array], jax.Array]:

@@ -25,7 +25,11 @@ _ACCELERATOR_CHUNK_BYTES = 2**30
 # A direct solve holds the matrix, its blocks, its factor, and the same in higher precision.
 _MATRIX_COPIES = 6
 # Exact steps are worth this many Jacobian products with conjugate gradient.
-_CG_PRODUCTS = 4000
+_CG_PRODUCTS = 20000
+# A step by rough conjugate gradient costs this many products' multiplications at a Gram matrix's
+# rate, and on an accelerator the time of its many small kernels besides.
+_ROUGH_PRODUCTS = 250
+_ACCELERATOR_ROUGH_DELAY = 2e11
 # Multiplications a product may take for conjugate gradient still to be run to full accuracy.
 _CHEAP_PRODUCT = 2 * 10**7
 
@@ -59,6 +63,8 @@ class Plan(NamedTuple):
       qr_fits: There is memory for that.
       exact_cg: Conjugate gradient runs to full accuracy.
       kernel_rows: Rows of the m × m matrix that are formed at once.
+      rough_cost: What a step by rough conjugate gradient costs, as a share of an exact one; None
+        unless that is far less.
       terms: A plan for each term.
     """
 
@@ -67,16 +73,26 @@ class Plan(NamedTuple):
     qr_fits: bool
     exact_cg: bool
     kernel_rows: int
+    rough_cost: float | None
     terms: list[TermPlan]
 
 
 class _Sizes(NamedTuple):
-    """Numbers per example: kept for its rows, passing through, and in the Gram products."""
+    """What one example costs.
+
+    Attributes:
+      kept: Numbers in its Jacobian rows.
+      passing: Numbers that one pass through the residual produces.
+      gram: Numbers in the operands of its share of JᵀJ.
+      gram_work: Multiplications for that share.
+      product: Multiplications for a product with its rows.
+    """
 
     kept: int
     passing: int
     gram: int
     gram_work: int
+    product: int
 
 
 def make_plan(
@@ -100,15 +116,16 @@ def make_plan(
     dual_qr = needs["dual"] + 3 * m * n
     if solver == "qr":
         needs["dual"] = dual_qr
+    product = devices * sum(term.num_rows * size.product for term, size in pairs)
     # A factorization runs at about a third of the rate of a matrix product.
     costs = {
         "primal": devices * sum(term.num_rows * size.gram_work for term, size in pairs) + n**3 / 2,
         "dual": m**2 * kernel_work + m**3 / 2 if m < n else math.inf,
-        "cg": _CG_PRODUCTS * 2 * m * n,
+        "cg": _CG_PRODUCTS * product,
     }
     direct = [form for form in needs if costs[form] < math.inf]
     allowed = [form for form in direct if needs[form] <= room and solver != "cg"]
-    if solver in ("auto", "cg") and (not allowed or min(m, n) > _CG_PRODUCTS):
+    if solver == "cg" or (solver == "auto" and (not allowed or m * n > _CHEAP_PRODUCT)):
         allowed.append("cg")
     if not allowed:
         needed = min(needs[form] for form in direct) * layout.dtype.itemsize
@@ -121,9 +138,12 @@ def make_plan(
     spare = (room - (_MATRIX_COPIES * min(m, n) ** 2 if form != "cg" else 0)) / len(terms)
     plans = [_plan_term(term, size, layout, form, spare, m // devices) for term, size in pairs]
     exact_cg = m * n <= _CHEAP_PRODUCT
-    stripes = math.ceil(m / _CPU_KERNEL_ROWS) if jax.default_backend() == "cpu" else 1
+    on_cpu = jax.default_backend() == "cpu"
+    stripes = math.ceil(m / _CPU_KERNEL_ROWS) if on_cpu else 1
     qr_fits = form == "primal" or dual_qr <= room
-    return Plan(form, solver == "qr", qr_fits, exact_cg, math.ceil(m / stripes), plans)
+    rough = (_ROUGH_PRODUCTS * product + (0 if on_cpu else _ACCELERATOR_ROUGH_DELAY)) / costs[form]
+    rough = rough if solver == "auto" and form != "cg" and not exact_cg and rough < 0.2 else None
+    return Plan(form, solver == "qr", qr_fits, exact_cg, math.ceil(m / stripes), rough, plans)
 
 
 def default_memory_limit() -> int:
@@ -179,7 +199,8 @@ def _sizes(term: Term, layout: Layout, layers: dict) -> _Sizes:
     work = structured**2 / 2 - sum(part.size**2 for part in large) / 4
     work += outputs * plain * (structured + 0.7 * plain)
     gram = layout.size * (outputs if plain else 1) + structured
-    return _Sizes(kept, max(1, term.program.intermediate_size // 2), gram, int(work))
+    passing = max(1, term.program.intermediate_size // 2)
+    return _Sizes(kept, passing, gram, int(work), layout.size + kept + passing)
 
 
 def _dual_sizes(terms: Sequence[Term], layout: Layout) -> tuple[int, int]:

@@ -70,12 +70,16 @@ class Primal:
             excess = balance(problem, iterate, shift, pull, is_first)
             return iterate.step - solve(excess), None
 
+        def evidence() -> tuple[jax.Array, jax.Array]:
+            variances = jnp.sum(factorization.inverse_factor(upper) ** 2, 0)
+            return 1 - shift * variances, factorization.log_determinant(upper, shift)
+
         return Solver(
             start=lambda pull: Iterate(jnp.zeros_like(problem.point), problem.residuals),
             advance=advance,
             diagonal=diagonal,
             pivots=pivots,
-            effective_rank=lambda: factorization.effective_rank(upper, shift),
+            evidence=evidence,
         )
 
     def _accumulate(self, dtype: Any) -> jax.Array:

@@ -32,14 +32,17 @@ class Solver(NamedTuple):
       advance: `advance(iterate, pull, is_first)` returns the next step and memory.
       diagonal: The diagonal of JᵀJ.
       pivots: What the factorization says about the system.
-      effective_rank: `effective_rank()` is the trace of J(JᵀJ + diag(shift))⁻¹Jᵀ.
+      evidence: `evidence()` returns the diagonal of (JᵀJ + D)⁻¹JᵀJ for D = diag(shift), exact in
+        its sum over each leaf, and log det(I + D⁻¹JᵀJ), or NaN where that is unknown.
+      is_iterative: It forms no matrix.
     """
 
     start: Callable[[jax.Array | None], Iterate]
     advance: Callable[[Iterate, jax.Array | None, Any], tuple[jax.Array, Any]]
     diagonal: jax.Array
     pivots: Pivots
-    effective_rank: Callable[[], jax.Array]
+    evidence: Callable[[], tuple[jax.Array, jax.Array]]
+    is_iterative: bool = False
 
 
 def advance_carefully(
@@ -50,6 +53,8 @@ def advance_carefully(
     Rounding in Jᵀu is magnified by the square of the condition number. The second pass sees only
     the small remainder of u, which makes the result as accurate as a solve by QR.
     """
+    if solver.is_iterative:
+        return solver.advance(iterate, pull, is_first)
     passes = 1 + any_lane(solver.pivots.strained).astype(jnp.int32)
 
     def one_pass(index: jax.Array, iterate: Iterate) -> Iterate:
@@ -58,8 +63,6 @@ def advance_carefully(
         residuals = jax.lax.cond(index + 1 < passes, predicted, lambda: iterate.residuals)
         return Iterate(step, residuals, memory)
 
-    if problem.plan.form == "cg":
-        return solver.advance(iterate, pull, is_first)
     step, _, memory = jax.lax.fori_loop(jnp.int32(0), passes, one_pass, iterate)
     return step, memory
 

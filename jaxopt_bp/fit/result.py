@@ -143,12 +143,16 @@ class FitResult:
             rows.append(("validation", f"{best:.6g} at params, its lowest"))
         if hasattr(found := self.state.optimizer, "effective_parameters"):
             text = f"{found.effective_parameters:.1f} effective parameters, noise {found.noise:.3g}"
-            rows.append(("evidence", f"{text}, weight decay {found.weight_decay:.3g}"))
+            rows.append(("evidence", text))
         return rows
 
     def _reason(self) -> str:
         floor = f"at a minimum, as closely as {self.loss.dtype} can tell"
         match Status(int(self.status)):
+            case Status.CONVERGED if (
+                hasattr(self.state.optimizer, "log_evidence") and self.at_minimum
+            ):
+                return "the evidence has stopped rising"
             case Status.CONVERGED:
                 return floor if self.at_minimum else "the target loss or tolerance was met"
             case Status.STALLED if self.at_minimum:

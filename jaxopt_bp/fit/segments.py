@@ -12,7 +12,8 @@ import numpy as np
 from jaxopt_bp._compile import Mixed
 from jaxopt_bp._trees import PyTree, is_array
 from jaxopt_bp.fit import loop
-from jaxopt_bp.fit.job import Job, on_device
+from jaxopt_bp.fit.blas_threads import quiet_blas
+from jaxopt_bp.fit.job import Job, judges_itself, on_device
 from jaxopt_bp.fit.result import FitResult, FitState, History, Status
 from jaxopt_bp.fit.run import Run, start
 from jaxopt_bp.fit.stopping import IN_DOUBT, RUNNING
@@ -53,7 +54,10 @@ def fit_in_segments(
     _check_start(job, run)
     pieces, interrupted = [jax.tree.map(lambda entry: np.asarray(entry)[None], first)], False
     try:
-        with _progress_bar(progress, max_steps) as show:
+        blas = (
+            quiet_blas(state.params) if judges_itself(job.optimizer) else contextlib.nullcontext()
+        )
+        with blas, _progress_bar(progress, max_steps) as show:
             for ahead, piece in _segments(job, run, max_steps, callback_every):
                 # One statement, so that Ctrl-C cannot part a run from its history.
                 run, pieces = ahead, [*pieces, piece]
@@ -151,6 +155,8 @@ def _progress_bar(progress: bool | None, total: int) -> Iterator[Callable[[np.nd
     with tqdm(total=total, unit="step", delay=0 if progress else 3, leave=bool(progress)) as bar:
 
         def show(losses: np.ndarray) -> None:
+            if not bar.n:  # The first step compiles, which says nothing about the others.
+                bar.reset()
             if len(losses):
                 bar.set_postfix_str(f"loss {losses[-1]:.4g}", refresh=False)
                 bar.update(len(losses))

@@ -6,63 +6,23 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp._batching import is_mapped
+from jaxopt_bp._batching import any_lane, is_mapped
 from jaxopt_bp._contract import Hints
-from jaxopt_bp._trees import PyTree, working_dtype
+from jaxopt_bp._trees import PyTree
 from jaxopt_bp.curvature import Problem, Solver, System, build_system, first_damping
 from jaxopt_bp.optimizers import _damping
 from jaxopt_bp.optimizers._corrections import corrected_step
+from jaxopt_bp.optimizers._damped_state import LEAST_OVERSAMPLING, LevenbergMarquardtState, Retry
 from jaxopt_bp.optimizers._least_squares import (
     Forces,
     StepInfo,
     gauge,
-    initial_info,
     is_finite,
 )
 
-# On long data the curvature is estimated from this many residuals per direction that counts.
-_LEAST_OVERSAMPLING = 32.0
 _NOISE_ALLOWANCE = 100
 # The share of the last step that the damping pulls towards.
 _MOMENTUM, _MINIBATCH_MOMENTUM = 0.5, 0.8
-
-
-class Retry(NamedTuple):
-    """The search for a damping. It outlives an update only when `fit` pauses one under `vmap`.
-
-    Attributes:
-      attempts: Rejections so far; 0 between steps.
-      growth: The factor on the damping after the next rejection.
-      origin: The damping at which the search began.
-    """
-
-    attempts: jax.Array
-    growth: jax.Array
-    origin: jax.Array
-
-
-class LevenbergMarquardtState(NamedTuple):
-    """The state of `levenberg_marquardt`.
-
-    Attributes:
-      count: Updates made.
-      damping: The μ that the next update tries first; 0 until the first update has chosen one.
-      precise: The normal equations have run out of digits, so the precise factorization is on.
-      rank: About how many directions rise above the damping; 0 asks for every row.
-      oversampling: Residuals per such direction from which long data's curvature is estimated.
-      last_step: The last update, part of which the next step carries over.
-      retry: The search for a damping.
-      info: What the last update found, among it `loss` and `accepted`.
-    """
-
-    count: jax.Array
-    damping: jax.Array
-    precise: jax.Array
-    rank: jax.Array
-    oversampling: jax.Array
-    last_step: PyTree
-    retry: Retry
-    info: StepInfo
 
 
 class Settings(NamedTuple):
@@ -70,20 +30,6 @@ class Settings(NamedTuple):
     factor: Any
     corrections: Any
     max_attempts: Any
-
-
-def initial_state(params: PyTree, damping: Any) -> LevenbergMarquardtState:
-    number = lambda value: jnp.array(value, working_dtype(params))
-    return LevenbergMarquardtState(
-        count=jnp.int32(0),
-        damping=number(0 if damping is None else damping),
-        precise=jnp.array(False),
-        rank=number(0),
-        oversampling=number(_LEAST_OVERSAMPLING),
-        last_step=jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.result_type(leaf)), params),
-        retry=Retry(jnp.int32(0), number(2), number(0)),
-        info=initial_info(params),
-    )
 
 
 class _Search(NamedTuple):
@@ -102,12 +48,37 @@ def damped_update(
     state: LevenbergMarquardtState,
     settings: Settings,
     hints: Hints,
+) -> tuple[PyTree, LevenbergMarquardtState]:
+    """Starts a large problem on cheap, inexact steps, for as long as they gain more per second."""
+    exactly = lambda: search_damping(problem, forces, state, settings, hints)[:2]
+    cost, is_textbook = problem.plan.rough_cost, _is_zero(settings.corrections)
+    if cost is None or is_textbook or hints.minibatch:
+        return exactly()
+
+    def roughly() -> tuple[PyTree, LevenbergMarquardtState]:
+        updates, after, _ = search_damping(problem, forces, state, settings, hints, rough=True)
+        # An exact step halves the loss at best.
+        pays = after.info.loss < (1 - cost / 2) * problem.loss
+        return updates, after._replace(
+            rough=pays | (after.retry.attempts > 0), precise=state.precise
+        )
+
+    return jax.lax.cond(any_lane(~state.rough | (settings.corrections == 0)), exactly, roughly)
+
+
+def search_damping(
+    problem: Problem,
+    forces: Forces,
+    state: LevenbergMarquardtState,
+    settings: Settings,
+    hints: Hints,
+    rough: bool = False,
 ) -> tuple[PyTree, LevenbergMarquardtState, System]:
     dtype = problem.layout.dtype
     damping, last_step = state.damping, problem.to_vector(state.last_step)
     # Without corrections the step is the textbook one: it carries nothing over and takes every row.
     carried = jnp.where(settings.corrections > 0, _MOMENTUM, 0).astype(dtype) * last_step
-    if isinstance(settings.corrections, int) and settings.corrections == 0:
+    if _is_zero(settings.corrections):
         carried = None
     if hints.minibatch:
         damping *= _damping.after_fresh_batch(problem.evaluate(-last_step)[0], problem.loss)
@@ -115,7 +86,7 @@ def damped_update(
         settings = settings._replace(schedule="minibatch", corrections=0)
     precise = state.precise & (damping > 0)
     samples = jnp.where(settings.corrections > 0, state.rank * state.oversampling, 0)
-    system = build_system(problem, forces.decay, damping, precise, samples, state.count)
+    system = build_system(problem, forces.decay, damping, precise, samples, state.count, rough)
     damping = _in_range(jnp.where(damping > 0, damping, first_damping(system.peak)))
 
     finite = is_finite(problem, forces)
@@ -141,7 +112,7 @@ def damped_update(
 
     search = jax.lax.while_loop(goes_on, attempt, search)
     updates = problem.to_tree(forces.confine(search.step))
-    return updates, _next_state(state, search, updates, system.sampled), system
+    return updates, _next_state(state, search, updates, rough or system.sampled), system
 
 
 def _attempt(
@@ -190,7 +161,7 @@ def _attempt(
         precise=solver.pivots.strained | (search.precise & ~done),
         retry=Retry(attempts, jnp.where(probes, 2, 2 * retry.growth), retry.origin),
         step=jnp.where(accepted, trial.step, 0),
-        rank=jnp.where(accepted, jnp.maximum(solver.pivots.rank, 1), 0),
+        rank=jnp.where(accepted, solver.pivots.rank, 0),
         info=search.info._replace(
             loss=jnp.where(accepted, trial.loss.astype(damping.dtype), search.info.loss),
             accepted=accepted,
@@ -211,19 +182,24 @@ def _next_state(
     damping = jnp.where(info.finite, damping, state.damping)
     struggled = sampled & ((info.attempts > 1) | (search.damping > search.retry.origin / 2))
     oversampling = jnp.clip(
-        state.oversampling * jnp.where(struggled, 2, 0.9), _LEAST_OVERSAMPLING, 1e6
+        state.oversampling * jnp.where(struggled, 2, 0.9), LEAST_OVERSAMPLING, 1e6
     )
     fresh = Retry(jnp.int32(0), jnp.full_like(damping, 2), search.retry.origin)
     return LevenbergMarquardtState(
         count=jnp.where(done, optax.safe_increment(state.count), state.count),
         damping=damping,
         precise=jnp.where(info.stalled, state.precise, search.precise),
+        rough=jnp.array(False),
         rank=search.rank,
         oversampling=oversampling,
         last_step=updates,
         retry=optax.tree.where(done, fresh, search.retry),
         info=info._replace(stalled=info.stalled & ~jnp.asarray(sampled)),
     )
+
+
+def _is_zero(count: Any) -> bool:
+    return isinstance(count, int) and count == 0
 
 
 def _in_range(damping: jax.Array) -> jax.Array:

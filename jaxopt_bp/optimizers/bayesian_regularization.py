@@ -8,36 +8,35 @@ import optax
 
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree, is_inexact_array
-from jaxopt_bp.curvature import Problem, System, build_system, on_problem, place_like
-from jaxopt_bp.objectives.criteria import CrossEntropy
+from jaxopt_bp.curvature import Problem, on_problem, place_like
 from jaxopt_bp.objectives.objective import broadcast_prefix
-from jaxopt_bp.optimizers._damped_search import (
-    LevenbergMarquardtState,
-    Settings,
-    damped_update,
-    initial_state,
-)
+from jaxopt_bp.optimizers import _evidence
+from jaxopt_bp.optimizers._damped_search import Settings, search_damping
+from jaxopt_bp.optimizers._damped_state import LevenbergMarquardtState, initial_state
 from jaxopt_bp.optimizers._least_squares import Forces, StepInfo, read_forces
 from jaxopt_bp.optimizers.levenberg_marquardt import checked_options
 
-_SETTLED = 1e-4
-_LARGEST_CHANGE = 2.0
-_FIRST_DECAY = 1e-4
+# Steps without a better evidence after which more fitting is overfitting.
+_PATIENCE = 30
 
 
 class BayesianState(NamedTuple):
     """The state of `bayesian_regularization`.
 
     Attributes:
-      weight_decay: The λ of the next update; 0 until the first update has chosen one.
+      weight_decay: The λ of each leaf for the next update; 0 until the first has chosen them.
       effective_parameters: How many parameters the data determine.
       noise: The estimated standard deviation of a residual; 0 for `cross_entropy`.
-      inner: The state of Levenberg-Marquardt. Its `info.loss` leaves out λ‖w‖².
+      log_evidence: The highest so far, up to a constant.
+      since_best: Updates since then.
+      inner: The state of Levenberg-Marquardt. Its `info.loss` leaves out the weight decay.
     """
 
-    weight_decay: jax.Array
+    weight_decay: PyTree
     effective_parameters: jax.Array
     noise: jax.Array
+    log_evidence: jax.Array
+    since_best: jax.Array
     inner: LevenbergMarquardtState
 
     full_batch_only = True  # pyright: ignore[reportGeneralTypeIssues]
@@ -61,11 +60,14 @@ def bayesian_regularization(
     """Levenberg-Marquardt that tunes its own weight decay, as MATLAB's `trainbr` does.
 
     It stands in a chain as `levenberg_marquardt` does and takes the same keywords. It needs the
-    full batch, no validation set, and standardised inputs, since all weights share one decay.
+    full batch and standardised inputs, but no validation set.
 
-    Each update lowers E + λ‖w‖² for the loss E, then sets λ = γ·E / ((m - γ)·‖w‖²). Here m counts
-    residuals and γ = tr(JᵀJ(JᵀJ + λI)⁻¹) is the effective number of parameters. The state
-    reports `weight_decay`, `effective_parameters` and `noise`.
+    Each update lowers E + Σ λ‖w‖² for the loss E, then sets λ = γ_w·E / ((m - γ)·‖w‖²). Here m
+    counts residuals, γ = tr(JᵀJ(JᵀJ + λ)⁻¹) is the effective number of parameters, and γ_w is the
+    share of the weights w. A model with several weight matrices has a λ for each and one for all
+    other leaves; any other model has a single λ. `info.stalled` tells `fit` to stop once these
+    have settled or the evidence has not risen for 30 steps. The state reports `weight_decay`,
+    `effective_parameters` and `noise`.
 
     Args:
       mask: Which parameters decay: a pytree prefix of booleans, or a function of the parameters
@@ -103,8 +105,10 @@ def bayesian_regularization(
 
 def _init(params: PyTree, *, initial_damping: Any, **_: Any) -> BayesianState:
     inner = initial_state(params, initial_damping)
-    weight_decay, effective_parameters, noise = (jnp.zeros_like(inner.damping) for _ in range(3))
-    return BayesianState(weight_decay, effective_parameters, noise, inner)
+    zero = lambda *_: jnp.zeros_like(inner.damping)
+    return BayesianState(
+        jax.tree.map(zero, params), zero(), zero(), zero() - jnp.inf, jnp.int32(0), inner
+    )
 
 
 def _rule(
@@ -147,53 +151,34 @@ def _step(
     settings: Settings,
     flags: Any,
 ) -> tuple[PyTree, BayesianState]:
-    decays = jnp.ones_like(problem.point) if flags is None else problem.layout.spread(flags)
-    decays = forces.confine(decays)
-    norm = jnp.sum(decays * problem.point**2)
-    num_residuals = float(sum(problem.lengths))
-    data_loss = problem.data_loss.astype(norm.dtype)
-    first = _FIRST_DECAY * data_loss / jnp.where(norm > 0, norm, 1)
-    rate = jnp.where(state.weight_decay > 0, state.weight_decay, first)
-    forces = forces.with_decay(rate * decays, problem.point)
-    updates, inner, system = damped_update(problem, forces, state.inner, settings, call.hints)
+    layout = problem.layout
+    decays = forces.confine(jnp.ones_like(problem.point) if flags is None else layout.spread(flags))
+    stored, structure = jax.tree.flatten(state.weight_decay)
+    places = [i for i, leaf in enumerate(jax.tree.leaves(problem.params)) if is_inexact_array(leaf)]
+    rates = jnp.stack([stored[i] for i in places])
+    rates = jnp.where(rates > 0, rates, _evidence.first_decay(problem))
+    forces = forces.with_decay(layout.spread(list(rates)) * decays, problem.point)
+    updates, inner, system = search_damping(problem, forces, state.inner, settings, call.hints)
 
-    effective = _effective_parameters(problem, system, forces, rate, state.inner, flags is not None)
-    undecayed = jnp.sum(forces.confine(1 - decays))
-    if isinstance(problem.objective.criterion, CrossEntropy):
-        variance, noise = problem.mean_weight / 2, jnp.zeros_like(rate)
-    else:
-        variance = data_loss / jnp.maximum(num_residuals - effective, 1e-3)
-        noise = jnp.sqrt(variance / problem.mean_weight)
-    wanted = jnp.maximum(effective - undecayed, 0) * variance / norm
-    wanted = jnp.where(jnp.isnan(wanted), jnp.inf, wanted)
-    limits = jnp.finfo(rate.dtype)
-    wanted = jnp.clip(wanted, rate / _LARGEST_CHANGE, rate * _LARGEST_CHANGE)
-    wanted = jnp.clip(wanted, float(limits.tiny) ** 0.5, float(limits.max) ** 0.5)
+    precise = state.inner.precise & (state.inner.damping > 0)
+    found = _evidence.estimate(problem, forces, rates, decays, precise, system)
+    rates, settled = _evidence.next_rates(rates, found, inner)
+    by_place = dict(zip(places, rates, strict=True))
+    weight_decay = structure.unflatten([by_place.get(i, old) for i, old in enumerate(stored)])
 
-    # With no noise left, or no signal, the decay drifts for ever to no effect.
-    size = problem.layout.size
-    moot = (wanted < rate) & (rate * norm < float(limits.eps) ** 2 * system.peak * norm / size)
-    moot |= (wanted > rate) & (effective - undecayed < _SETTLED)
-    settled = moot | (jnp.abs(wanted - rate) <= max(_SETTLED, 1e4 * float(limits.eps)) * rate)
-    info = inner.info._replace(stalled=inner.info.stalled & (settled | ~inner.info.finite))
-    found = BayesianState(jnp.where(moot, rate, wanted), effective, noise, inner)
-    keep = ~info.finite | (inner.retry.attempts > 0) | ~jnp.isfinite(effective)
-    found = optax.tree.where(keep, state._replace(inner=inner), found)
-    return updates, found._replace(inner=inner._replace(info=info))
+    # The evidence of other data, or of a run that has ended, is no yardstick.
+    is_same_data = jnp.isclose(problem.loss, state.info.loss, rtol=1e-3, atol=0)
+    rises = ~(found.log_evidence <= state.log_evidence) | ~is_same_data | state.info.stalled
+    best = jnp.where(rises, jnp.nan_to_num(found.log_evidence, nan=-jnp.inf), state.log_evidence)
+    since_best = jnp.where(rises, 0, state.since_best + 1)
+    keep = ~inner.info.finite | (inner.retry.attempts > 0) | ~jnp.isfinite(found.effective)
+    fields = optax.tree.where(
+        keep, state[:-1], (weight_decay, found.effective, found.noise, best, since_best)
+    )
 
-
-def _effective_parameters(
-    problem: Problem,
-    system: System,
-    forces: Forces,
-    rate: jax.Array,
-    state: LevenbergMarquardtState,
-    is_masked: bool,
-) -> jax.Array:
-    # A trace of damping keeps parameters without decay from making the system singular.
-    damping = 1e-4 * rate if is_masked else 1e-9 * rate
-    precise = state.precise & (state.damping > 0)
-    if is_masked and problem.plan.form == "dual":
-        system = build_system(problem, forces.decay, damping, precise)
-    solver = system.factor(damping, precise)
-    return jnp.where(solver.pivots.failed, jnp.nan, solver.effective_rank())
+    has_peaked = ~keep & (since_best >= _PATIENCE)
+    info = inner.info._replace(
+        stalled=has_peaked | (inner.info.stalled & (settled | ~inner.info.finite)),
+        at_minimum=has_peaked | inner.info.at_minimum,
+    )
+    return updates, BayesianState(*fields, inner._replace(info=info))  # pyright: ignore[reportCallIssue]

@@ -8,12 +8,8 @@ from jaxopt_bp._checks import check_choice, check_count, check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree, is_array
 from jaxopt_bp.curvature import Problem, check_solver, on_problem, place_like
-from jaxopt_bp.optimizers._damped_search import (
-    LevenbergMarquardtState,
-    Settings,
-    damped_update,
-    initial_state,
-)
+from jaxopt_bp.optimizers._damped_search import Settings, damped_update
+from jaxopt_bp.optimizers._damped_state import LevenbergMarquardtState, initial_state
 from jaxopt_bp.optimizers._damping import SCHEDULES
 from jaxopt_bp.optimizers._least_squares import read_forces
 
@@ -115,7 +111,7 @@ def _rule(
         problem: Problem, updates: PyTree, grad: PyTree, state: Any, settings: Settings
     ) -> Any:
         forces = read_forces(problem, updates, grad)
-        return damped_update(problem, forces, state, settings, call.hints)[:2]
+        return damped_update(problem, forces, state, settings, call.hints)
 
     operands = updates, call.grad, state, settings
     updates, state = on_problem("levenberg_marquardt", step, params, call, operands, **how)

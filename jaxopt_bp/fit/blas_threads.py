@@ -1,0 +1,31 @@
+"""Keeps LAPACK's threads out of XLA's way during a fit on the CPU."""
+
+import contextlib
+import functools
+import importlib
+from typing import Any
+
+import jax
+
+from jaxopt_bp._trees import PyTree
+
+# Larger factorizations gain more from their threads than the rest of a step loses.
+_MOST_PARAMETERS = 2000
+
+
+def quiet_blas(params: PyTree) -> contextlib.AbstractContextManager:
+    """A context in which small factorizations run on one thread.
+
+    After each threaded call, OpenBLAS's workers spin for tens of milliseconds on the cores that
+    XLA needs next. That is a third of the time of a small Levenberg-Marquardt step.
+    """
+    size = sum(leaf.size for leaf in jax.tree.leaves(params))
+    if jax.default_backend() != "cpu" or size > _MOST_PARAMETERS:
+        return contextlib.nullcontext()
+    return _controller().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _controller() -> Any:
+    importlib.import_module("scipy.linalg")  # JAX takes its LAPACK from here, when first needed.
+    return importlib.import_module("threadpoolctl").ThreadpoolController()
