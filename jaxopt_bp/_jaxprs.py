@@ -153,9 +153,10 @@ def _core() -> Any:
 def hoist_constants(function: Callable[..., Any], *arrays: jax.Array) -> tuple[Callable, list]:
     """Returns `f, constants`: `f(constants, *arrays)` is `function` but captures nothing."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arrays)
-    body, structure = traced.jaxpr, jax.tree.structure(shapes)
+    # Without its constants, which may be tracers that would otherwise outlive their trace.
+    body, structure = traced.with_consts([]), jax.tree.structure(shapes)
 
     def hoisted(constants: Sequence[Any], *arrays: jax.Array) -> Any:
-        return structure.unflatten(jax.core.eval_jaxpr(body, constants, *arrays))
+        return structure.unflatten(jax.core.eval_jaxpr(body, [], *constants, *arrays))
 
     return hoisted, list(traced.consts)

@@ -22,6 +22,8 @@ _CPU_KEPT_BYTES = 16 * 2**20
 _CPU_LEAST_ROWS = 384
 _CPU_KERNEL_ROWS = 256
 _ACCELERATOR_CHUNK_BYTES = 2**30
+# Below this many multiplications, many blocks take longer to compile than they save.
+_STRUCTURED_WORK = 10**7
 # A direct solve holds the matrix, its blocks, its factor, and the same in higher precision.
 _MATRIX_COPIES = 6
 # Exact steps are worth this many Jacobian products with conjugate gradient.
@@ -177,7 +179,9 @@ def _plan_term(
     at_once = term.num_rows if keep_rows else chunk
     passes = max(1, int(min(spare / 4, 64 * fast) / (at_once * size.passing)))
     modes = Modes(not term.program.contains("custom_vjp_call"), _has_reverse(term, layout), passes)
-    structured = term.num_rows * outputs >= total / 4 and term.num_rows * size.gram_work > 10**7
+    structured = (
+        term.num_rows * outputs >= total / 4 and term.num_rows * size.gram_work > _STRUCTURED_WORK
+    )
     block = rows_at_once(2 * size.passing, 2 * _CPU_LEAST_ROWS)
     rows_fit = keep_rows or (term.num_rows > 1 and size.kept <= spare / 2)
     return TermPlan(keep_rows, rows_fit, chunk, block, structured, modes)

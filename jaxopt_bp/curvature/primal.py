@@ -41,7 +41,8 @@ class Primal:
             )
         else:
             unused = lambda: jnp.zeros(size * size, dtype)
-            self._gram = jax.lax.cond(any_lane(precise), unused, lambda: self._accumulate(dtype))
+            own = jax.lax.cond(any_lane(precise), unused, lambda: self._accumulate(dtype))
+            self._gram = problem.total([own])
             self.peak = jnp.max(factorization.diagonal(self._gram))
 
     def factor(self, damping: jax.Array, precise: jax.Array) -> Solver:
@@ -57,7 +58,7 @@ class Primal:
             upper = factorization.choose_factor(
                 precise,
                 lambda: by_cholesky(self._gram),
-                lambda: by_cholesky(self._accumulate(jnp.float64)),
+                lambda: by_cholesky(problem.total([self._accumulate(jnp.float64)])),
                 lambda: self._by_qr(shift),
                 dtype,
             )
@@ -83,6 +84,8 @@ class Primal:
         )
 
     def _accumulate(self, dtype: Any) -> jax.Array:
+        """This device's share of JᵀJ, flattened."""
+
         def one(jacobian: Jacobian, count: Any) -> jax.Array:
             def blocks(rows: Rows) -> list[list[jax.Array]]:
                 rows = jax.tree.map(lambda factor: factor.astype(dtype), rows)
@@ -91,7 +94,7 @@ class Primal:
             matrix = gram.assemble(jacobian.sum_chunks(blocks, count, self._seed))
             return matrix.ravel() * (jacobian.num_chunks / jnp.asarray(count, dtype))
 
-        return self._problem.total(one(*term) for term in self._terms)
+        return functools.reduce(jnp.add, (one(*term) for term in self._terms))
 
     def _by_qr(self, shift: jax.Array) -> jax.Array:
         problem = self._problem

@@ -83,7 +83,11 @@ class Problem:
         return bool(self._axes)
 
     def total(self, shares: Any) -> Any:
-        """The sum of one pytree per term, over all devices."""
+        """The sum of one pytree per term, over all devices.
+
+        A `cond` or loop that calls this must depend on every sum before it. XLA's CPU runtime
+        would otherwise run two such sums at once, and confuse their buffers.
+        """
         summed = functools.reduce(lambda a, b: jax.tree.map(jnp.add, a, b), shares)
         return jax.lax.psum(summed, self._axes) if self._axes else summed
 

@@ -15,6 +15,7 @@ _SETTLED = 1e-4
 # The update has many fixed points. A decay that starts high and falls slowly, so that the weights
 # can follow, ends at a simpler network with a lower test error.
 _FIRST_DECAY = 0.3
+_FIRST_CEILING = 30.0
 _SLOW_CHANGE = 1.15
 _FAST_CHANGE = 2.0
 
@@ -94,7 +95,11 @@ def next_rates(
     has_caught_up = inner.info.stalled | (inner.damping < 0.01 * jnp.min(rates))
     lowest = rates / jnp.where(has_caught_up, _FAST_CHANGE, _SLOW_CHANGE)
     # Weights that start tiny must have time to grow before their size counts as evidence.
-    ceiling = found.variance * _SLOW_CHANGE ** jnp.minimum(inner.count, 300).astype(rates.dtype)
+    ceiling = (
+        _FIRST_CEILING
+        * found.variance
+        * _SLOW_CHANGE ** jnp.minimum(inner.count, 300).astype(rates.dtype)
+    )
     highest = jnp.clip(jnp.where(has_caught_up, jnp.inf, ceiling), rates, rates * _FAST_CHANGE)
     # With no noise left, or no signal, a decay would drift for ever to no effect.
     moot = jnp.where(found.wanted < rates, rates < found.negligible, found.determined < _SETTLED)

@@ -78,14 +78,22 @@ def read_forces(problem: Problem, updates: PyTree, grad: PyTree) -> Forces:
     pull = None if decay is None else decay * problem.point
     if grad is None:
         return Forces(decay, pull, None, None)
+    layout, point = problem.layout, problem.point
     incoming, original = problem.to_vector(updates), problem.to_vector(grad)
-    pairs = zip(*map(problem.layout.unflatten, (incoming, original)), strict=True)
+    tilt = jnp.where(incoming != original, (incoming - original) / 2, 0)
+    measures = [jnp.abs(incoming), jnp.abs(original), tilt * point, tilt**2, point**2]
+    new, old, overlap, tilt_square, point_square = jax.vmap(layout.leaf_sums)(jnp.stack(measures))
     # A leaf whose gradient is zero anyway cannot be told from a frozen one, and stays free.
-    free = problem.layout.spread([jnp.any(new != 0) | jnp.all(old == 0) for new, old in pairs]) > 0
-    tilt = jnp.where(free & (incoming != original), (incoming - original) / 2, 0)
+    free = layout.spread(list((new != 0) | (old == 0))) > 0
+    tilt = jnp.where(free, tilt, 0)
+    # A tilt along the parameters is weight decay, and without its curvature the steps diverge.
+    slope = overlap / point_square
+    stiffness = layout.spread(list(jnp.where(overlap > 0, slope**2 * overlap / tilt_square, 0)))
+    stiffness = jnp.where(free & jnp.isfinite(stiffness), stiffness, 0)
     immovable = float(jnp.finfo(tilt.dtype).max) ** 0.75
-    decay = jnp.where(free, 0 if decay is None else decay, immovable).astype(tilt.dtype)
-    return Forces(decay, tilt if pull is None else pull + tilt, lambda s: 2 * (tilt @ s), free)
+    decay = jnp.where(free, stiffness if decay is None else decay + stiffness, immovable)
+    push = lambda step: step @ (2 * tilt + stiffness * step)
+    return Forces(decay, tilt if pull is None else pull + tilt, push, free)
 
 
 class Gauge(NamedTuple):

@@ -160,7 +160,8 @@ def _step(
     forces = forces.with_decay(layout.spread(list(rates)) * decays, problem.point)
     updates, inner, system = search_damping(problem, forces, state.inner, settings, call.hints)
 
-    precise = state.inner.precise & (state.inner.damping > 0)
+    # Reading `inner` also orders this factorization after the search, as `Problem.total` needs.
+    precise = inner.precise | (state.inner.precise & (state.inner.damping > 0))
     found = _evidence.estimate(problem, forces, rates, decays, precise, system)
     rates, settled = _evidence.next_rates(rates, found, inner)
     by_place = dict(zip(places, rates, strict=True))

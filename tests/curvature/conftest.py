@@ -1,0 +1,15 @@
+import pytest
+
+from jaxopt_bp.curvature import gram, layout, plan
+
+
+@pytest.fixture(scope="module")
+def small_is_structured():
+    """Lets networks small enough for a quick test take the paths meant for large ones."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(layout, "_SMALL_WORK", 0)
+        patch.setattr(plan, "_STRUCTURED_WORK", 0)
+        patch.setattr(plan, "_CPU_KERNEL_ROWS", 7)
+        patch.setattr(gram, "_LARGE_LAYER", 20)
+        patch.setattr(gram, "_PANEL_WIDTH", 16)
+        yield
