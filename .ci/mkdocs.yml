@@ -29,6 +29,7 @@ plugins:
           paths: [..]
           options:
             docstring_section_style: list
+            filters: ["!^_[^_]", "!^user_functions$"]
             heading_level: 3
             members_order: source
             separate_signature: true
