@@ -102,7 +102,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     small.add_argument("--fits", type=count, default=4096)
     small.add_argument("--mean-square", type=harness.positive(float), default=1e-5)
     small.add_argument(
-        "--step-limits", nargs="+", type=count, default=[20, 40, 80], help="L-BFGS gets ten times"
+        "--step-limits", nargs="+", type=count, default=[15, 30, 60], help="L-BFGS gets ten times"
     )
     options = parser.parse_args(arguments)
     harness.use_dtype(options.dtype)

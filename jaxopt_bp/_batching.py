@@ -1,10 +1,14 @@
 """Control flow that stays cheap under `jax.vmap`, and the spreading of rows over batches."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
+
+from jaxopt_bp._jaxprs import hoist_constants
+from jaxopt_bp._trees import mesh_of
 
 
 @custom_vmap
@@ -27,6 +31,28 @@ def is_mapped(flag: jax.Array) -> jax.Array:
 @is_mapped.def_vmap
 def _is_mapped_mapped(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
     return jnp.asarray(True), False
+
+
+def lane_by_lane[T](function: Callable[[], T]) -> T:
+    """`function()`, which `vmap` will run for one lane after another, unless they are sharded."""
+    hoisted, constants = hoist_constants(function)
+    run = custom_vmap(hoisted)
+
+    @run.def_vmap
+    def _(size: int, batched: Any, constants: list) -> tuple[Any, Any]:
+        (mapped,) = batched
+
+        def one(lane: list) -> Any:
+            return run([x if m else c for x, m, c in zip(lane, mapped, constants, strict=True)])
+
+        lanes = [x if m else None for x, m in zip(constants, mapped, strict=True)]
+        if mesh_of(constants) is None:
+            results = jax.lax.map(one, lanes)
+        else:
+            results = jax.vmap(hoisted, ([0 if m else None for m in mapped],))(constants)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return run(constants)
 
 
 def scattered_rows(batch: Any, num_batches: int, size: int, seed: Any) -> jax.Array:

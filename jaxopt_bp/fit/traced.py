@@ -4,15 +4,17 @@ import jax
 import jax.core
 import jax.numpy as jnp
 
+from jaxopt_bp._batching import lane_by_lane
 from jaxopt_bp._compile import Mixed
 from jaxopt_bp.fit import loop, states
 from jaxopt_bp.fit.implicit import attach_derivatives, without_derivatives
-from jaxopt_bp.fit.job import Job
+from jaxopt_bp.fit.job import Job, judges_itself
 from jaxopt_bp.fit.result import FitResult, FitState, History, Status
 from jaxopt_bp.fit.run import Run, start
 from jaxopt_bp.fit.stopping import RUNNING
 
 _LARGEST_HISTORY = 10**9
+_FEW_PARAMETERS = 12
 
 
 def is_tracing() -> bool:
@@ -39,7 +41,9 @@ def fit_traced(job: Job, state: FitState, max_steps: int) -> FitResult:
         )
         return last, history, run.state
 
-    run, history, state = without_derivatives(whole)
+    run, history, state = without_derivatives(
+        (lambda: lane_by_lane(whole)) if _is_faster_alone(job, state) else whole
+    )
     best, loss = attach_derivatives(
         job.full_loss,
         run.state.best_params,
@@ -49,6 +53,14 @@ def fit_traced(job: Job, state: FitState, max_steps: int) -> FitResult:
     status = jnp.where(run.status == RUNNING, jnp.int32(Status.MAX_STEPS), run.status)
     params = Mixed(job.loss.complete(best))
     return FitResult(params, loss, run.steps, status, run.at_minimum, history, state)
+
+
+def _is_faster_alone(job: Job, state: FitState) -> bool:
+    """A CPU factors one matrix at a time anyway, and alone a fit stays in cache and never waits."""
+    size = sum(leaf.size for leaf in jax.tree.leaves(state.params))
+    return (
+        jax.default_backend() == "cpu" and judges_itself(job.optimizer) and size >= _FEW_PARAMETERS
+    )
 
 
 def _check_history_size(entry: History, max_steps: int) -> None:

@@ -1,5 +1,7 @@
 """An independent answer for any step: the whole Jacobian, solved by NumPy in float64."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ import jaxopt_bp as bp
 def network(sizes, seed=0, dtype=float):
     rng = np.random.default_rng(seed)
     draw = lambda *shape: jnp.asarray(rng.normal(size=shape) / shape[0] ** 0.5, dtype)
-    return [(draw(a, b), draw(b)) for a, b in zip(sizes, sizes[1:], strict=False)]
+    return [(draw(a, b), draw(b)) for a, b in itertools.pairwise(sizes)]
 
 
 def forward(layers, x):
