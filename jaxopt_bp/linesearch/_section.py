@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_bp.linesearch._rounding import blur
 from jaxopt_bp.linesearch._vectors import scalar
 
 _SHORT = (3 - 5**0.5) / 2  # The smaller part of a golden section, 1 − τ.
@@ -26,38 +27,47 @@ class Minimum(NamedTuple):
       best: The lowest point seen; its step is 0 if none was below the start.
       interval: The ends of the located interval.
       unfinished: The trials ran out while every one was still too long.
+      blind: The trials ran out while every one was still too short to show in the function.
       num_trials: The number of evaluations.
     """
 
     best: Sample
     interval: jax.Array
     unfinished: jax.Array
+    blind: jax.Array
     num_trials: jax.Array
 
 
 def minimize(
     function: LineFunction,
     value: jax.Array,
-    first_step: jax.Array,
+    last_step: jax.Array,
+    initial_step: jax.typing.ArrayLike,
     tolerance: jax.typing.ArrayLike,
     max_trials: jax.typing.ArrayLike,
     *,
     both_ways: bool = False,
 ) -> Minimum:
-    """Minimises `function`, which is `value` at 0, over positive steps or `both_ways`."""
+    """Minimises `function`, which is `value` at 0, over positive steps or `both_ways`.
+
+    The first trial is `last_step`, from an earlier search, or `initial_step` if that is 0.
+    """
 
     def sample(step: jax.Array) -> Sample:
         found = function(step)
         return Sample(step, jnp.where(jnp.isfinite(found), found, jnp.inf))
 
     origin = Sample(jnp.zeros_like(value), value)
-    located = _locate(sample, origin, first_step, max_trials, both_ways)
+    initial_step = scalar(initial_step, value.dtype)
+    first_step = jnp.where(last_step > 0, last_step, initial_step)
+    located = _locate(sample, origin, first_step, initial_step, max_trials, both_ways)
     ordered = located.behind.step < located.ahead.step
     low = optax.tree.where(ordered, located.behind, located.ahead)
     high = optax.tree.where(ordered, located.ahead, located.behind)
     best, count = _narrow(sample, low, high, located, scalar(tolerance, value.dtype), max_trials)
-    unfinished = ~located.done & located.turned & (best.step == 0)
-    return Minimum(best, jnp.stack([low.step, high.step]), unfinished, count)
+    cut_short = ~located.done & (best.step == 0)
+    unfinished, blind = cut_short & located.turned, cut_short & ~located.turned
+    return Minimum(best, jnp.stack([low.step, high.step]), unfinished, blind, count)
 
 
 class _Location(NamedTuple):
@@ -74,6 +84,7 @@ def _locate(
     sample: Callable[[jax.Array], Sample],
     origin: Sample,
     first_step: jax.Array,
+    initial_step: jax.Array,
     max_trials: jax.typing.ArrayLike,
     both_ways: bool,
 ) -> _Location:
@@ -84,6 +95,10 @@ def _locate(
         fell, has_fallen = trial.value < at.best.value, at.best.step != 0
         # A tie before any fall may be a step too short to show, so it keeps growing.
         tied = trial.value == at.best.value
+        # A step left over from convergence is so short that rounding would fake a minimum.
+        is_short = ~has_fallen & ~at.turned & (trial.step < initial_step)
+        tied |= is_short & (jnp.abs(trial.value - origin.value) <= blur(origin.value))
+        fell &= ~tied
         turns = ~fell & ~tied & ~has_fallen & ~at.turned
         behind = optax.tree.where(fell, at.best, at.behind)
         if both_ways:

@@ -10,6 +10,7 @@ from jaxopt_bp._contract import Call
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.linesearch._common import SearchInfo
 from jaxopt_bp.linesearch._derivatives import value_and_gradient
+from jaxopt_bp.linesearch._rounding import blur, clears_rounding, trusts_slopes
 from jaxopt_bp.linesearch._vectors import (
     along,
     cast_like,
@@ -72,10 +73,11 @@ def zoom(
     curv_rtol: jax.typing.ArrayLike,
     max_trials: jax.typing.ArrayLike,
 ) -> Found:
-    """Searches from `first_step` for the strong Wolfe conditions. The loss never rises."""
+    """Searches from `first_step` for the strong Wolfe conditions, or failing that a fall."""
     dtype = start.value.dtype
     limits = jnp.finfo(dtype)
     noise = limits.eps * jnp.abs(start.value)
+    finest = noise * (limits.eps**0.5 if trusts_slopes(start.value) else 1 / 16)
     flat = -scalar(curv_rtol, dtype) * start.slope
 
     def try_step(loop: _Loop) -> _Loop:
@@ -94,7 +96,7 @@ def zoom(
 
         count = loop.num_trials + ~loop.closing
         width = jnp.abs(beyond.step - best.step)
-        unresolved = (start.slope < 0) & (-width * start.slope < noise / 16)
+        unresolved = (start.slope < 0) & (-width * start.slope < finest)
         give_up = (count >= max_trials) | unresolved | (width < 1e-3 * best.step)
         done = loop.closing | (better & (jnp.abs(trial.slope) <= flat))
         done |= give_up & (better | (best.step == 0))
@@ -115,12 +117,18 @@ def zoom(
 
     best = loop.best
     updates = scaled_update(best.step, direction, params)
-    # The loss stops resolving progress long before the gradient does, so the gradient breaks ties.
-    accepted = (best.step > 0) & (best.value <= start.value)
-    accepted &= jax.lax.cond(
-        best.value < start.value,
-        lambda: moves(params, updates),
-        lambda: dot(loop.grad, loop.grad) < 0.9 * dot(start_grad, start_grad),
+
+    def fell_by_slopes() -> jax.Array:
+        """The loss stops resolving progress long before the gradient does."""
+        fell = best.value == start.value
+        fell &= dot(loop.grad, loop.grad) < 0.9 * dot(start_grad, start_grad)
+        if trusts_slopes(start.value):
+            flatter = (start.slope < 0) & (jnp.abs(best.slope) <= flat)
+            fell |= flatter & clears_rounding(params, updates)
+        return fell
+
+    accepted = (best.step > 0) & jax.lax.cond(
+        best.value < start.value, lambda: moves(params, updates), fell_by_slopes
     )
     unfinished = (best.step == 0) & (loop.num_trials >= max_trials)
     unfinished &= (loop.next_step > limits.tiny) & (-loop.next_step * start.slope >= noise)
@@ -133,11 +141,6 @@ def zoom(
         unfinished=unfinished,
         info=SearchInfo(accepted, loop.num_trials),
     )
-
-
-def blur(value: jax.Array) -> jax.Array:
-    """How far rounding may shift a loss: many ulps, since small residuals come of cancellation."""
-    return 1000 * jnp.finfo(value.dtype).eps * jnp.abs(value)
 
 
 def _is_finite(point: Point) -> jax.Array:

@@ -43,7 +43,8 @@ def scale_by_exact_linesearch(*, max_trials: int = 20) -> optax.GradientTransfor
     """Scales a direction p by α = −gᵀp / pᵀAp, the exact minimum along it on a quadratic.
 
     Elsewhere the step is checked: if it fails to lower the loss and flatten the slope, or if
-    pᵀAp ≤ 0, the search goes on as `scale_by_wolfe_linesearch` does. The loss never rises.
+    pᵀAp ≤ 0, the search goes on as `scale_by_wolfe_linesearch` does. As there, the loss never
+    rises, except by rounding in float32.
 
     `update` needs `params` and `value_fn`. No option has to be static under
     `optax.inject_hyperparams`.

@@ -120,9 +120,9 @@ def golden_section_trials(
         values.append(jnp.asarray(function(step), step.dtype))
         return values[-1]
 
-    first_step = jnp.asarray(initial_step, float)
+    zero = jnp.zeros((), float)
     with jax.disable_jit():
-        found = minimize(record, record(0 * first_step), first_step, tolerance, max_trials)
+        found = minimize(record, record(zero), zero, initial_step, tolerance, max_trials)
     return GoldenSectionTrials(jnp.stack(steps), jnp.stack(values), found.interval, found.best.step)
 
 
@@ -155,7 +155,8 @@ def _rule(
     found = minimize(
         lambda step: value_at(call, along(params, step, direction)),
         scalar(call.value, dtype),
-        jnp.where(state.next_trial > 0, state.next_trial, scalar(initial_step, dtype)),
+        state.next_trial,
+        initial_step,
         tolerance,
         max_trials,
     )

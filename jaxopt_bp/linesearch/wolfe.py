@@ -17,8 +17,9 @@ from jaxopt_bp.linesearch._common import (
     state_scalar,
 )
 from jaxopt_bp.linesearch._derivatives import value_at
+from jaxopt_bp.linesearch._rounding import blur
 from jaxopt_bp.linesearch._vectors import along, dot, scalar, widen, zeros_like
-from jaxopt_bp.linesearch._zoom import Point, blur, zoom
+from jaxopt_bp.linesearch._zoom import Point, zoom
 
 
 class ScaleByWolfeLinesearchState(NamedTuple):
@@ -47,7 +48,8 @@ def scale_by_wolfe_linesearch(
     With φ(α) the loss along the incoming updates, it looks for a step with
     φ(α) ≤ φ(0) + 1e-4·α·φ′(0) and |φ′(α)| ≤ `curv_rtol`·|φ′(0)|, by cubic interpolation.
     Out of trials, it takes the best one. If none improved, the update is zero and
-    `state.info.accepted` is False: the loss never rises.
+    `state.info.accepted` is False: the loss never rises. The one exception is rounding: where a
+    float32 loss is too coarse to show a step's gain, the slopes decide.
 
     `update` needs `params`, `value`, `grad` and `value_fn`. No option has to be static under
     `optax.inject_hyperparams`.

@@ -14,8 +14,10 @@ _MATRICES_HELD = 4  # The Hessian, its eigenvectors, and the eigensolver's works
 _COLUMNS_AT_ONCE = 32  # Each holds its own copy of the loss's intermediate values.
 
 
-def dense_hessian(hessian_times: Callable[[PyTree], PyTree], params: PyTree) -> jax.Array:
-    """The matrix in the coordinates of `ravel_real`."""
+def dense_hessian(
+    hessian_times: Callable[[PyTree], PyTree], params: PyTree, free: jax.Array
+) -> jax.Array:
+    """The matrix in the coordinates of `ravel_real`. Those not `free` are coupled to nothing."""
     vector, unravel = ravel_real(widen(params))
     indices = jnp.arange(vector.size, dtype=jnp.int32)
 
@@ -27,7 +29,11 @@ def dense_hessian(hessian_times: Callable[[PyTree], PyTree], params: PyTree) -> 
     batches = max(1, -(-vector.size // _COLUMNS_AT_ONCE))
     padded = jnp.arange(batches * -(-vector.size // batches), dtype=jnp.int32)
     columns = jax.lax.map(jax.vmap(column), padded.reshape(batches, -1))
-    return columns.reshape(padded.size, vector.size)[: vector.size]
+    hessian = columns.reshape(padded.size, vector.size)[: vector.size]
+    # A diagonal of the others' size leaves the matrix no worse conditioned.
+    largest = jnp.max(jnp.abs(jnp.diagonal(hessian)), where=free, initial=0)
+    apart = jnp.where(largest > 0, largest, 1) * jnp.eye(vector.size, dtype=vector.dtype)
+    return jnp.where(free[:, None] & free[None, :], hessian, apart)
 
 
 def check_memory(name: str, params: PyTree, memory_limit: int | None, advice: str) -> None:

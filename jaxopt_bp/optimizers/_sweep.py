@@ -43,7 +43,10 @@ def sweep(
     tolerance: float,
     max_trials: int,
 ) -> tuple[PyTree, SweepState]:
-    """Searches along `direction_at(0)`, `direction_at(1)`, ..., given as `ravel_real` vectors."""
+    """Searches along `direction_at(0)`, `direction_at(1)`, ..., given as `ravel_real` vectors.
+
+    A direction of zeros is skipped.
+    """
     vector, unravel = ravel_real(params)
     first_step = scalar(initial_step, vector.dtype)
 
@@ -54,15 +57,17 @@ def sweep(
         found = minimize(
             lambda step: value_at(call, shifted(step)),
             value,
-            jnp.where(trial > 0, trial, first_step),
+            trial,
+            first_step,
             tolerance,
-            max_trials,
+            jnp.where(jnp.any(direction != 0), max_trials, 0),
             both_ways=True,
         )
         step = found.best.step
-        # With no success, look closer next time; but a flat direction must not grow for ever.
-        closer = jnp.minimum((found.interval[1] - found.interval[0]) / 32, first_step)
-        trial = jnp.where(step != 0, jnp.abs(step), closer)
+        # With no success, look closer next time, or further out if nothing showed at all.
+        width = found.interval[1] - found.interval[0]
+        retry = jnp.minimum(jnp.where(found.blind, 2 * width, width / 32), first_step)
+        trial = jnp.where(step != 0, jnp.abs(step), retry)
         trial = jnp.maximum(trial, jnp.finfo(vector.dtype).eps * first_step)
         return (shift + step * direction, found.best.value), (trial, found.num_trials)
 

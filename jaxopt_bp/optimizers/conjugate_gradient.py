@@ -35,8 +35,8 @@ def conjugate_gradient(
     """Searches along conjugate directions, p = −g + βp. For the full batch only.
 
     With exact searches it minimises a quadratic of n variables in n updates, and it stores only
-    three vectors. The loss never rises, whichever search is used: if the search finds nothing
-    better, the update is zero and the `info.accepted` in the state is False.
+    three vectors. The loss never rises, except by rounding in float32, whichever search is used:
+    if it finds nothing better, the update is zero and the `info.accepted` in the state is False.
 
     `update` needs `params`, `value` and `value_fn`. The state is a chain's, with the search last,
     so `optax.value_and_grad_from_state` saves a gradient in each step. No option has to be static

@@ -8,6 +8,7 @@ import optax
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.linesearch.golden_section import check_section_options
+from jaxopt_bp.optimizers._frozen import free_entries, free_leaves
 from jaxopt_bp.optimizers._sweep import SweepState, initial_sweep, sweep
 
 
@@ -17,11 +18,11 @@ def coordinate_descent(
     """Minimises over each parameter in turn, with the others held. One update is one sweep.
 
     Each search is that of `scale_by_golden_section`, in both directions, so the loss never rises
-    and needs no derivative; the incoming updates are ignored. A sweep costs about 15 evaluations
-    for each parameter. One sweep solves a quadratic with a diagonal Hessian, while coupled
-    parameters need many.
+    and needs no derivative. A sweep costs about 15 evaluations for each parameter. One sweep
+    solves a quadratic with a diagonal Hessian, while coupled parameters need many.
 
-    To freeze parameters use `optax.partition`; `optax.freeze` in a chain cannot hold them.
+    The incoming updates matter only where they are zero for a whole leaf and `grad` is not, as
+    after `optax.freeze`: that leaf is held. `optax.partition` holds it whatever the gradient.
 
     `update` needs `params`, `value` and `value_fn`. No option has to be static under
     `optax.inject_hyperparams`.
@@ -58,5 +59,6 @@ def _rule(
     updates: PyTree, state: SweepState, params: PyTree, call: Call, **options: Any
 ) -> tuple[PyTree, SweepState]:
     trials = state.next_trials
-    axis = lambda index: jax.nn.one_hot(index, trials.size, dtype=trials.dtype)
+    free = free_entries(free_leaves(params, updates, call.grad), params)
+    axis = lambda index: free * jax.nn.one_hot(index, trials.size, dtype=trials.dtype)
     return sweep(axis, state, params, call, **options)

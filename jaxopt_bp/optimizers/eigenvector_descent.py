@@ -10,6 +10,7 @@ from jaxopt_bp._trees import PyTree
 from jaxopt_bp.linesearch._derivatives import second_order
 from jaxopt_bp.linesearch.golden_section import check_section_options
 from jaxopt_bp.optimizers._dense_hessian import check_memory, dense_hessian
+from jaxopt_bp.optimizers._frozen import free_entries, free_leaves
 from jaxopt_bp.optimizers._sweep import SweepState, initial_sweep, sweep
 
 
@@ -25,7 +26,7 @@ def eigenvector_descent(
     In that basis a quadratic has no coupling, so one sweep solves it; on other functions each
     sweep takes a new basis. The largest eigenvalue comes first. The searches are those of
     `coordinate_descent`: they look both ways, so they leave a saddle, and the loss never rises.
-    The incoming updates are ignored, so freeze parameters with `optax.partition`.
+    As there, the incoming updates only tell which leaves `optax.freeze` has frozen.
 
     `update` needs `params`, `value` and `value_fn`. Under `optax.inject_hyperparams`, list
     `memory_limit` in `static_args` if you give it.
@@ -75,7 +76,8 @@ def _rule(
     memory_limit: int | None,
     **options: Any,
 ) -> tuple[PyTree, SweepState]:
-    hessian = dense_hessian(second_order(call, params)[2], params)
+    free = free_entries(free_leaves(params, updates, call.grad), params)
+    hessian = dense_hessian(second_order(call, params)[2], params, free)
     _, basis = jnp.linalg.eigh(jnp.where(jnp.isfinite(hessian), hessian, 0))
-    directions = basis.T[::-1]
+    directions = jnp.where(free, basis.T[::-1], 0)
     return sweep(lambda index: directions[index], state, params, call, **options)

@@ -20,6 +20,7 @@ from jaxopt_bp.linesearch._derivatives import second_order
 from jaxopt_bp.linesearch._vectors import cast_like, dot, moves, norm, size, widen, zero_unless
 from jaxopt_bp.linesearch._zoom import Point, zoom
 from jaxopt_bp.optimizers._dense_hessian import check_memory, dense_hessian
+from jaxopt_bp.optimizers._frozen import confine, free_entries, free_leaves
 from jaxopt_bp.optimizers._newton_steps import dense_direction, truncated_direction
 
 _DENSE_UP_TO = 64
@@ -54,9 +55,13 @@ def newton(
     By default it only goes downhill. Where A is singular or indefinite it follows the negative
     curvature, also from a saddle at which g is zero, and a line search checks every step,
     beginning with the full one. If no trial improved, the update is zero and
-    `state.info.accepted` is False.
+    `state.info.accepted` is False. As in `scale_by_wolfe_linesearch`, a float32 loss may rise by
+    its rounding error.
 
-    To freeze parameters use `optax.partition`; `optax.freeze` in a chain leaves them in A.
+    Under `optax.MultiSteps`, A and the search would see the last batch alone, so `fit` refuses it.
+
+    A leaf that `optax.freeze` has frozen earlier in a chain is left out of A, unless its gradient
+    is zero anyway. `optax.partition` holds it whatever the gradient.
 
     `update` needs `params` and `value_fn`. Under `optax.inject_hyperparams`, list `memory_limit`
     in `static_args` if you give it.
@@ -122,12 +127,14 @@ def _pure_rule(
     dense_up_to: int | None,
     **_: object,
 ) -> tuple[PyTree, NewtonState]:
-    value, _grad, hessian_times = second_order(call, params)
+    value, grad, hessian_times = second_order(call, params)
+    free = free_leaves(params, updates, grad if call.grad is None else call.grad)
     gradient, unravel = ravel_real(widen(updates))
     if _is_dense(params, dense_up_to):
-        step = jnp.linalg.solve(dense_hessian(hessian_times, params), -gradient)
+        hessian = dense_hessian(hessian_times, params, free_entries(free, params))
+        step = jnp.linalg.solve(hessian, -gradient)
     else:
-        product = lambda vector: ravel_real(hessian_times(unravel(vector)))[0]
+        product = lambda vector: ravel_real(confine(free, hessian_times(unravel(vector))))[0]
         tolerance = 10 * float(jnp.finfo(value.dtype).eps)
         # The stabilised form, since plain conjugate gradient needs a positive definite matrix.
         step, _info = jax.scipy.sparse.linalg.bicgstab(product, -gradient, tol=tolerance)
@@ -149,6 +156,7 @@ def _safeguarded_rule(
     **_: object,
 ) -> tuple[PyTree, NewtonState]:
     value, grad, hessian_times = second_order(call, params)
+    free = free_leaves(params, updates, grad if call.grad is None else call.grad)
     gradient = widen(cast_like(updates, params))
     gradient_norm = norm(gradient)
     radius = jnp.where(state.radius > 0, state.radius, jnp.inf)
@@ -156,14 +164,16 @@ def _safeguarded_rule(
     longest = (1 + params_norm) / eps  # A Hessian that is almost zero must not cause an overflow.
     if _is_dense(params, dense_up_to):
         vector, unravel = ravel_real(gradient)
-        hessian = dense_hessian(hessian_times, params)
+        hessian = dense_hessian(hessian_times, params, free_entries(free, params))
         direction = unravel(dense_direction(hessian, vector, value, longest))
     else:
         gave_up = ~state.info.accepted & (state.radius == 0)
         stuck = (gradient_norm == 0) | (gave_up & (gradient_norm == state.gradient_norm))
         tolerance = _forcing_term(gradient_norm, state.gradient_norm)
-        direction = truncated_direction(hessian_times, gradient, tolerance, radius, longest, stuck)
+        product = lambda vector: confine(free, hessian_times(confine(free, vector)))
+        direction = truncated_direction(product, gradient, tolerance, radius, longest, stuck)
 
+    direction = confine(free, direction)
     length = norm(direction)
     start = Point(jnp.zeros_like(value), value, dot(direction, grad))
     first_step = jnp.minimum(1, radius / length)

@@ -96,10 +96,10 @@ def _rule(
         weight, slope, last_weight, last_slope = (to_real(leaf, dtype) for leaf in leaves)
         last_step = weight - last_weight
         # Slopes are measured towards what was uphill. Limiting this one limits the growth.
-        uphill, was = jnp.sign(last_slope), jnp.abs(last_slope)
-        now = jnp.minimum(slope * uphill, growth / (1 + growth) * was)
+        uphill, was = lambda x: jnp.where(last_slope < 0, -x, x), jnp.abs(last_slope)
+        now = jnp.minimum(uphill(slope), growth / (1 + growth) * was)
         # The rule never steps uphill. If another link did, growing that step would diverge.
-        went_down = (last_step * uphill < 0) & (was - now > 0)
+        went_down = (uphill(last_step) < 0) & (was > 0) & (was - now > 0)
         jump = jnp.where(went_down, now / jnp.where(went_down, was - now, 1) * last_step, 0)
         descent = jnp.where(went_down & (now < 0), 0, rate * slope)
         return from_real(jump - descent, leaves[0])

@@ -10,7 +10,8 @@ from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.linesearch._common import SearchInfo, check_budget, initial_info, state_scalar
-from jaxopt_bp.linesearch._derivatives import second_order, value_at
+from jaxopt_bp.linesearch._derivatives import second_order, value_and_gradient, value_at
+from jaxopt_bp.linesearch._rounding import blur, clears_rounding, trusts_slopes
 from jaxopt_bp.linesearch._vectors import along, dot, moves, scalar, scaled_update, zero_unless
 from jaxopt_bp.optimizers._conjugate_directions import (
     Products,
@@ -45,8 +46,9 @@ def scaled_conjugate_gradient(
 
     Along each direction p it tries α = −gᵀp / (pᵀAp + λpᵀp). The damping λ falls when the loss
     drops as that parabola predicts, and rises when it does not; a failed step is retried within
-    the update, so the loss never rises. Møller estimates Ap from a difference of gradients.
-    Here it is exact, so his σ is not needed. MATLAB calls the method `trainscg`.
+    the update, so the loss never rises, except by rounding in float32. Møller estimates Ap from a
+    difference of gradients. Here it is exact, so his σ is not needed. MATLAB calls the method
+    `trainscg`.
 
     `update` needs `params` and `value_fn`. No option has to be static under
     `optax.inject_hyperparams`.
@@ -127,11 +129,19 @@ def _rule(
     damping = jnp.where(curvature + damping > 0, damping, -2 * curvature)
     unit_step = descent / square
 
+    def fall_by_slopes(step: jax.Array, measured: jax.Array) -> jax.Array:
+        _, grad = value_and_gradient(call, along(params, step, direction))
+        is_telling = clears_rounding(params, scaled_update(step, direction, params))
+        return jnp.where(is_telling, step * (descent - dot(direction, grad)) / 2, measured)
+
     def try_step(trial: _Trial) -> _Trial:
         damped = curvature + trial.damping
         step = unit_step / damped
         predicted = step * descent / 2
         fall = value - value_at(call, along(params, step, direction))
+        if trusts_slopes(value):
+            hidden = jnp.maximum(predicted, jnp.abs(fall)) < blur(value)
+            fall = jax.lax.cond(hidden, fall_by_slopes, lambda _, fall: fall, step, fall)
         gain = fall / jnp.maximum(predicted, limits.tiny)
         gain = jnp.where(jnp.isfinite(gain), jnp.maximum(gain, -100), -8)
         damping = jnp.where(gain >= 0.75, trial.damping / 4, trial.damping)

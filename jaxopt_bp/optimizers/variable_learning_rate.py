@@ -136,8 +136,15 @@ def _rule(
 
     kept = jnp.isfinite(trial) & (trial <= value + scalar(max_rise, dtype) * jnp.abs(value))
     fell = kept & (trial < value)
-    # A loss that is not finite where we stand says nothing about the rate.
-    rejected = ~kept & jnp.isfinite(value)
+    # Only a tie or a rejection can hide a step that moves nothing, so the usual case skips a pass.
+    step, moved = jax.lax.cond(
+        kept & (trial != value),
+        lambda: (step, kept),
+        lambda: (zero_unless(kept, step), moves(params, step)),
+    )
+    # A loss that is not finite where we stand, or that differs though nothing moved, says nothing
+    # about the rate.
+    rejected = ~kept & jnp.isfinite(value) & moved
     factor = jnp.where(rejected, scalar(decrease_factor, dtype), 1)
     factor = jnp.where(fell, scalar(increase_factor, dtype), factor)
     limits = jnp.finfo(dtype)
@@ -145,11 +152,5 @@ def _rule(
     restored = kept & (fell | restore_momentum_on_rise)
     next_decay = jnp.where(restored, scalar(decay, dtype), jnp.where(kept, state.decay, 0))
 
-    # Only a tie can hide a step that moves nothing, so the usual case skips that pass.
-    step, accepted = jax.lax.cond(
-        kept & (trial != value),
-        lambda: (step, kept),
-        lambda: (zero_unless(kept, step), kept & moves(params, step)),
-    )
-    info = VariableLearningRateInfo(accepted, rejected & (rate > limits.tiny))
+    info = VariableLearningRateInfo(kept & moved, rejected & (rate > limits.tiny))
     return step, VariableLearningRateState(rate, next_decay, step, info)

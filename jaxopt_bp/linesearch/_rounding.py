@@ -1,0 +1,29 @@
+"""What rounding hides from a search, and when slopes may speak in place of the loss."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_bp._trees import PyTree, rounding_unit
+from jaxopt_bp.linesearch._vectors import norm
+
+# As a share of the parameters' norm, in ulps. Shorter steps only wander around a minimum.
+_LEAST_ULPS = 0.25
+
+
+def blur(value: jax.Array) -> jax.Array:
+    """How far rounding may shift a loss: many ulps, since small residuals come of cancellation."""
+    return 1000 * jnp.finfo(value.dtype).eps * jnp.abs(value)
+
+
+def trusts_slopes(value: jax.Array) -> bool:
+    """Whether a step that the slopes call a fall may stand, though the loss rounds upwards.
+
+    In float32 the gain of one step along a narrow valley drops below the loss's rounding error
+    far from the minimum. In float64 little is left by then, so the loss keeps the last word.
+    """
+    return value.dtype == jnp.float32
+
+
+def clears_rounding(params: PyTree, updates: PyTree) -> jax.Array:
+    """Whether a step is too long to have come of rounding in the gradient alone."""
+    return norm(updates) > _LEAST_ULPS * rounding_unit(params) * norm(params)
