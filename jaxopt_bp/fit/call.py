@@ -61,8 +61,10 @@ def fit(
       params: The start: any pytree, such as an Equinox or NNX model. Leaves that are not floating
         arrays, and NNX variables that are not `Param`, come back unchanged. Python floats are
         trained only where there is no floating array.
-      data: Arrays, lists or pandas objects, in any pytree.
-      optimizer: By default `levenberg_marquardt()` for an objective, else `optax.lbfgs()`.
+      data: Arrays, lists or pandas objects, in any pytree. A DataFrame becomes one array, while
+        `dict(frame)` keeps the names of its columns.
+      optimizer: By default `levenberg_marquardt()` for an objective, else `optax.lbfgs` with
+        `scale_by_wolfe_linesearch`. On a smooth loss `newton()` is often sooner.
       args: A pytree shared by all examples. New values compile nothing.
       trainable: Booleans in a pytree prefix of `params`, or a function that returns them.
       max_steps: The most steps in this call.

@@ -12,6 +12,7 @@ import optax
 from jaxopt_bp._compile import Mixed, interned
 from jaxopt_bp._trees import PyTree, is_array, working_dtype
 from jaxopt_bp.fit.stopping import Goals
+from jaxopt_bp.linesearch.wolfe import scale_by_wolfe_linesearch
 from jaxopt_bp.objectives.data import as_arrays, count_rows
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.restricted import Restricted
@@ -62,7 +63,7 @@ def judges_itself(optimizer: optax.GradientTransformation) -> bool:
 def choose_optimizer(loss: Callable, optimizer: Any) -> optax.GradientTransformationExtraArgs:
     """The optimizer in a form that takes keywords, and compiles once however often it is built."""
     if optimizer is None:
-        optimizer = levenberg_marquardt() if isinstance(loss, Objective) else optax.lbfgs()
+        optimizer = levenberg_marquardt() if isinstance(loss, Objective) else _scalar_default()
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             "optimizer must be an Optax optimizer, made by a call such as "
@@ -71,6 +72,11 @@ def choose_optimizer(loss: Callable, optimizer: Any) -> optax.GradientTransforma
     if type(optimizer) is optax.MultiSteps:  # It passes keywords on, but does not declare so.
         optimizer = optax.GradientTransformationExtraArgs._make((optimizer.init, optimizer.update))
     return interned(optax.with_extra_args_support(optimizer))
+
+
+def _scalar_default() -> optax.GradientTransformationExtraArgs:
+    """Newton is sooner on smooth losses, but is slow at kinks and cannot pass through callbacks."""
+    return optax.lbfgs(linesearch=scale_by_wolfe_linesearch(curv_rtol=0.9, first_trial="one"))
 
 
 def prepare_data(loss: Callable, data: PyTree, name: str) -> PyTree:

@@ -56,6 +56,11 @@ def _mask(params: PyTree, trainable: PyTree) -> list[bool]:
         trainable = True
     elif callable(trainable) and jax.tree_util.treedef_is_leaf(jax.tree.structure(trainable)):
         trainable = trainable(params)
+        if trainable is False:
+            raise ValueError(
+                "There is nothing to train: trainable(params) returned False. It is called once, "
+                "on all the parameters; for a test of one leaf, pass jax.tree.map(test, params)."
+            )
     flags = broadcast_prefix("trainable", trainable, params)
     for flag in flags:
         if isinstance(flag, jax.core.Tracer | str) or np.ndim(flag) or callable(flag):

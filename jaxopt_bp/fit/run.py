@@ -14,7 +14,7 @@ from jaxopt_bp.fit import states
 from jaxopt_bp.fit.job import Job, judges_itself
 from jaxopt_bp.fit.result import FitState, History
 from jaxopt_bp.fit.stopping import Pace, decide, initial_pace, total_size
-from jaxopt_bp.objectives.mistakes import check_plain_loss
+from jaxopt_bp.objectives.mistakes import advising, check_plain_loss
 
 
 class Run(NamedTuple):
@@ -59,7 +59,9 @@ def start(job: Job, state: FitState) -> tuple[Run, History]:
     """Evaluates the last and the best point afresh, since data and weights may be new."""
     params, grad, finite = state.params, None, True
     if job.objective is None:
-        check_plain_loss(job.full_loss, params)
+        with advising():
+            check_plain_loss(job.full_loss, params)
+    states.check_accumulation(state.optimizer)
     if job.num_batches > 1:
         states.check_takes_minibatches(state.optimizer)
     if job.num_batches > 1 or judges_itself(job.optimizer):
@@ -122,7 +124,8 @@ def history_entry(job: Job, run: Run) -> History:
 
 def value_and_grad(loss_fn: Callable, params: PyTree) -> tuple[jax.Array, PyTree]:
     """The gradient is conjugated, as Optax expects of complex parameters."""
-    value, grad = jax.value_and_grad(loss_fn)(params)
+    with advising():
+        value, grad = jax.value_and_grad(loss_fn)(params)
     return value, optax.tree.conj(grad)
 
 

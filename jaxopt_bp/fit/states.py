@@ -9,6 +9,7 @@ import optax
 
 from jaxopt_bp._trees import PyTree, is_inexact_array
 from jaxopt_bp.fit.result import FitState
+from jaxopt_bp.optimizers._least_squares import StepInfo
 
 
 def nodes(state: PyTree) -> Iterator[Any]:
@@ -76,6 +77,18 @@ def check_takes_minibatches(state: PyTree) -> None:
             raise ValueError(
                 f"This optimizer ({type(node).__name__}) needs the full batch in every step. Drop "
                 "batch_size, or use bp.levenberg_marquardt(), bp.momentum() or optax.adam()."
+            )
+
+
+def check_accumulation(state: PyTree) -> None:
+    """The least-squares methods pass, since they descend whatever gradient they are handed."""
+    accumulated = [node for node in nodes(state) if isinstance(node, optax.MultiStepsState)]
+    for node in nodes(accumulated):
+        if "info" in node._fields and not isinstance(node.info, StepInfo):
+            raise ValueError(
+                f"optax.MultiSteps cannot wrap a method that tries its steps ({type(node).__name__}"
+                "): the gradient would come from several batches and the trials from the last "
+                "alone. Drop MultiSteps, or accumulate for bp.momentum() or optax.adam()."
             )
 
 

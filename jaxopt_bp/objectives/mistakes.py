@@ -1,7 +1,8 @@
 """Refuses losses that run but cannot mean what their author intended."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxopt_bp._jaxprs import Operation, Program
@@ -13,6 +14,26 @@ _PASSING = (*_SCALING, "reshape", "squeeze", "transpose", "concatenate")
 _SUMMING = ("reduce_sum", "add", "square", "reshape", "convert_element_type")
 # With fewer rows than this, a constant may be as long as the data by chance.
 _FEW_ROWS = 16
+# JAX's words for a mistake, and the way out that it cannot know.
+_ADVICE = {
+    "string indexing": "A DataFrame arrives as one array. For columns by name, pass dict(frame).",
+    "Reverse-mode differentiation does not work": (
+        "Levenberg-Marquardt can differentiate such a loop forwards: return the residuals, wrap "
+        "the function in bp.squared_error, and leave the optimizer at its default."
+    ),
+}
+
+
+@contextlib.contextmanager
+def advising() -> Iterator[None]:
+    """Adds a note to the errors from tracing a loss that have a remedy in this package."""
+    try:
+        yield
+    except Exception as error:
+        for words, advice in _ADVICE.items():
+            if words in str(error) and advice not in getattr(error, "__notes__", ()):
+                error.add_note(advice)
+        raise
 
 
 def check_residual(program: Program, num_params: int, num_rows: int | None, name: str) -> None:

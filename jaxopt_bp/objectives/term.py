@@ -15,7 +15,7 @@ from jaxopt_bp._jaxprs import Program
 from jaxopt_bp._trees import PyTree, mesh_of, to_real, working_dtype
 from jaxopt_bp.objectives.criteria import Criterion, CrossEntropy
 from jaxopt_bp.objectives.data import count_rows
-from jaxopt_bp.objectives.mistakes import check_residual
+from jaxopt_bp.objectives.mistakes import advising, check_residual
 
 # Long data is summed in blocks, so that the loss and its gradient need bounded memory.
 _BLOCK_ROWS = 2**14
@@ -110,7 +110,8 @@ def bind_group(
         return Program(flat_outputs, leaves, jax.tree.map(row, data) if by_row else None)
 
     try:
-        data, program = _trace_with_floats(trace, data, working_dtype(leaves))
+        with advising():
+            data, program = _trace_with_floats(trace, data, working_dtype(leaves))
     except Exception as error:
         error.add_note(_describe_call(name, data, by_row, args))
         raise
