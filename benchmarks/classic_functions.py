@@ -43,6 +43,12 @@ def powell(x: Array) -> Array:
     return jnp.sum((a + 10 * b) ** 2 + 5 * (c - d) ** 2 + (b - 2 * c) ** 4 + 10 * (a - d) ** 4)
 
 
+def broyden_tridiagonal(x: Array) -> Array:
+    """It has local minima too, in which SciPy's CG ends at some sizes, such as 100 and 10,000."""
+    padded = jnp.pad(x, 1)
+    return jnp.sum(((3 - 2 * x) * x - padded[:-2] - 2 * padded[2:] + 1) ** 2)
+
+
 def liarwhd(x: Array) -> Array:
     """From the CUTE collection: every variable is coupled to the first."""
     return jnp.sum(4 * (x**2 - x[0]) ** 2 + (x - 1) ** 2)
@@ -64,6 +70,7 @@ CLASSICS = {
     "wood-4": Classic(wood, np.array([-3.0, -1.0, -3.0, -1.0])),
     "chained-rosenbrock-100": Classic(chained_rosenbrock, np.zeros(100)),
     "powell-1000": Classic(powell, np.repeat([3.0, -1.0, 0.0, 1.0], 250)),
+    "broyden-1000": Classic(broyden_tridiagonal, np.full(1000, -1.0)),
     "quadratic-10000": Classic(stretched_quadratic, np.ones(10_000)),
     "exponential-10000": Classic(exponential_sum, np.ones(10_000)),
     "liarwhd-100000": Classic(liarwhd, np.full(100_000, 4.0)),

@@ -43,7 +43,8 @@ def races() -> dict[str, dict[str, Solver]]:
         "cg": {
             "our CG": optax_solver(bp.conjugate_gradient()),
             "SciPy CG": scipy_solver("CG"),
-            "Optimistix CG": optimistix_cg,
+            "Optimistix Armijo": optimistix_cg,
+            "Optimistix trust": functools.partial(optimistix_cg, trust_region=True),
         },
         "newton": {
             "our Newton": optax_solver(bp.newton()),

@@ -51,12 +51,20 @@ def optax_solver(optimizer: optax.GradientTransformationExtraArgs) -> Solver:
     return solve
 
 
-def optimistix_cg(problem: Problem, budget: float) -> Record:
-    """Stepped directly, so that it stops at the same goal and skips its own stopping test."""
+def optimistix_cg(problem: Problem, budget: float, trust_region: bool = False) -> Record:
+    """Stepped directly, so that it stops at the same goal and skips its own stopping test.
+
+    Of its four formulas, each with five searches, these two settings needed the fewest
+    evaluations: backtracking over all problems tried, and the trust region on a network.
+    """
     import equinox as eqx
     import optimistix as optx
 
-    solver = optx.NonlinearCG(rtol=0.0, atol=0.0)
+    if trust_region:
+        beta, search = optx.fletcher_reeves, optx.LinearTrustRegion()
+    else:
+        beta, search = optx.polak_ribiere, optx.BacktrackingArmijo(decrease_factor=0.3, slope=0.4)
+    solver = optx.NonlinearCG(0.0, 0.0, method=beta, search=search)
     function = lambda params, data: (problem.loss(params, data), None)
     value_type = jax.eval_shape(problem.loss, problem.params, problem.data)
     init = lambda params, data: solver.init(

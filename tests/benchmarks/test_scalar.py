@@ -22,5 +22,5 @@ def test_every_runner_reaches_the_goal_and_is_reported(tmp_path, monkeypatch):
     scalar.main([*options, "--out", str(tmp_path)])
     results = json.loads((tmp_path / "scalar.json").read_text())["results"]
     runs = results["cg"]["runs"]["beale-2"] | results["newton"]["runs"]["beale-2"]
-    assert len(runs) == 5
+    assert len(runs) == 6
     assert np.max([run["loss"] for run in runs.values()]) <= 1e-12 * 14.203125
