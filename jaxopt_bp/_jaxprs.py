@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import numpy as np
 
 # Calls that mean the same when their body is written out in place.

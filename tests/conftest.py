@@ -1,8 +1,13 @@
 """Tests run in 64-bit mode; one that needs it off uses the `x32` fixture."""
 
+import os
+
 import jax
 import pytest
 from hypothesis import settings
+
+# LAPACK's idle threads would spin on the cores that the other test workers need.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=8)
 settings.load_profile("seeded")

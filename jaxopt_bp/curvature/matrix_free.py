@@ -40,8 +40,8 @@ class MatrixFree:
         self.peak = jnp.max(self._diagonal)
         diagonals = problem.layout.split(self._diagonal)
         self._bases = {
-            place: _kronecker_basis(*pair, jnp.sum(diagonals[place]))
-            for place, pair in zip(self._layers, moments, strict=True)
+            place: _kronecker_basis(inputs, sensitivities, jnp.sum(diagonals[place]))
+            for place, (inputs, sensitivities) in zip(self._layers, moments, strict=True)
         }
 
     def factor(self, damping: jax.Array, precise: jax.Array) -> Solver:

@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-import importlib
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxopt_bp._trees import PyTree
 
@@ -27,5 +27,8 @@ def quiet_blas(params: PyTree) -> contextlib.AbstractContextManager:
 
 @functools.cache
 def _controller() -> Any:
-    importlib.import_module("scipy.linalg")  # JAX takes its LAPACK from here, when first needed.
-    return importlib.import_module("threadpoolctl").ThreadpoolController()
+    from threadpoolctl import ThreadpoolController  # Here, to keep the package's import short.
+
+    # Only libraries that are loaded can be found, and JAX loads its LAPACK at the first call.
+    jax.lax.linalg.cholesky(np.ones((1, 1), np.float32), symmetrize_input=False)
+    return ThreadpoolController()

@@ -22,7 +22,7 @@ from jaxopt_bp.optimizers._least_squares import (
 
 _NOISE_ALLOWANCE = 100
 # The share of the last step that the damping pulls towards.
-_MOMENTUM, _MINIBATCH_MOMENTUM = 0.5, 0.8
+_MOMENTUM = 0.5
 
 
 class Settings(NamedTuple):
@@ -81,8 +81,9 @@ def search_damping(
     if _is_zero(settings.corrections):
         carried = None
     if hints.minibatch:
-        damping *= _damping.after_fresh_batch(problem.evaluate(-last_step)[0], problem.loss)
-        carried = _MINIBATCH_MOMENTUM * last_step
+        earlier_loss, _ = problem.evaluate(-last_step)
+        damping *= _damping.after_fresh_batch(earlier_loss, problem.loss, state.count).astype(dtype)
+        carried = _MOMENTUM * last_step
         settings = settings._replace(schedule="minibatch", corrections=0)
     precise = state.precise & (damping > 0)
     samples = jnp.where(settings.corrections > 0, state.rank * state.oversampling, 0)

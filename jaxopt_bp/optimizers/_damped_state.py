@@ -41,7 +41,7 @@ class LevenbergMarquardtState(NamedTuple):
       info: What the last update found, among it `loss` and `accepted`.
     """
 
-    count: jax.Array
+    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     damping: jax.Array
     precise: jax.Array
     rough: jax.Array

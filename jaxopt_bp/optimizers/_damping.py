@@ -10,9 +10,9 @@ SCHEDULES = ("gain_ratio", "marquardt")
 # For a step that hardly needed its corrections, or that is too short to show in the loss.
 _FASTEST_FALL = 0.1
 PROBE = 1e-4
-# On minibatches a step is judged on the next batch. Where it helps only half of the time the
-# damping rises, which anneals the noise away.
-_HELPED, _HURT = 0.8, 1.35
+# How strongly a minibatch's verdict moves the damping, and after how many steps that fades.
+_VERDICT_WEIGHT, _VERDICT_STEPS = 0.25, 30
+_ANNEALING = 2.0
 
 
 def after_success(
@@ -32,8 +32,12 @@ def after_rejection(schedule: str, factor: Any, growth: jax.Array) -> Any:
     return factor if schedule == "marquardt" else growth
 
 
-def after_fresh_batch(loss_before: jax.Array, loss_after: jax.Array) -> jax.Array:
-    """The multiplier for a last step that changed the loss of an unseen batch like this."""
-    return jnp.where(
-        loss_after < loss_before, _HELPED, jnp.where(loss_after > loss_before, _HURT, 1)
-    )
+def after_fresh_batch(loss_before: jax.Array, loss_after: jax.Array, count: jax.Array) -> jax.Array:
+    """The multiplier for a last step that changed the loss of an unseen batch like this.
+
+    A step always helps on its own batch, so only the next one can judge it. Once the verdicts are
+    mere noise, the damping grows as a power of the step count, which averages the batches.
+    """
+    verdict = jnp.nan_to_num(jnp.sign(loss_after - loss_before))
+    age = count + _VERDICT_STEPS
+    return jnp.exp(_VERDICT_WEIGHT * verdict * jnp.sqrt(_VERDICT_STEPS / age) + _ANNEALING / age)

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxopt_bp as bp
-from jaxopt_bp.curvature import plan
+from jaxopt_bp.curvature import factorization, plan
 from tests.curvature.dense import (
     assert_same_step,
     flat,
@@ -118,6 +118,7 @@ def test_every_form_lowers_for_tpu_without_float64(count, options, x32):
     fit = jax.jit(lambda p, x: bp.fit(LOSS, p, x, bp.levenberg_marquardt(**options)).params)
     text = jax.export.export(fit, platforms=["tpu"])(*inputs).mlir_module()
     assert "f64" not in text and "callback" not in text
+    assert "callback" not in jax.export.export(fit, platforms=["cuda"])(*inputs).mlir_module()
 
 
 def test_sampled_curvature_reaches_the_optimum_of_all_rows():
@@ -151,3 +152,30 @@ def test_half_precision_parameters_are_solved_for_in_float32(x32):
     residuals, jacobian = linearise(lambda p: jax.vmap(residual, (None, 0))(p, data), wide)
     expected = -np.linalg.solve(jacobian.T @ jacobian + np.eye(16), jacobian.T @ residuals)
     assert_same_step(our_step(bp.squared_error(residual), params, data, 1.0), expected, 1e-2)
+
+
+@pytest.mark.parametrize("count", [3000, 300])
+def test_an_accelerators_plan_gives_the_same_step(count, monkeypatch):
+    params, data = network((4, 24, 24, 1)), rows(count, 4)
+    expected = our_step(LOSS, params, data, 1e3)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    traced_anew = bp.squared_error(lambda p, x: misfit(p, x))
+    assert_same_step(our_step(traced_anew, params, data, 1e3), expected)
+
+
+def test_vmap_pays_for_qr_only_when_a_lane_needs_it(monkeypatch):
+    calls, absorb = [], factorization.absorb
+
+    def counted(upper, rows):
+        jax.debug.callback(lambda: calls.append(None))
+        return absorb(upper, rows)
+
+    monkeypatch.setattr(factorization, "absorb", counted)
+    loss = bp.squared_error(lambda w, row: row[0] @ w - row[1])
+    solve = lambda matrix: bp.fit(loss, jnp.zeros(3), (matrix, matrix.sum(1))).params
+    fit, easy = jax.jit(jax.vmap(solve)), rows(9, 3)
+    np.testing.assert_allclose(fit(jnp.stack([easy, easy])), 1)
+    assert not calls
+    nearly_singular = easy.at[:, 2].set(1e-9 * easy[:, 2] - easy[:, 1])
+    fit(jnp.stack([easy, nearly_singular])).block_until_ready()
+    assert calls
