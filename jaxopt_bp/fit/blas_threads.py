@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from jaxopt_bp._trees import PyTree
 
@@ -30,5 +30,5 @@ def _controller() -> Any:
     from threadpoolctl import ThreadpoolController  # Here, to keep the package's import short.
 
     # Only libraries that are loaded can be found, and JAX loads its LAPACK at the first call.
-    jax.lax.linalg.cholesky(np.ones((1, 1), np.float32), symmetrize_input=False)
+    jax.lax.linalg.cholesky(jnp.ones((1, 1)), symmetrize_input=False)
     return ThreadpoolController()

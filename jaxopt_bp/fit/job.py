@@ -76,7 +76,9 @@ def choose_optimizer(loss: Callable, optimizer: Any) -> optax.GradientTransforma
 
 def _scalar_default() -> optax.GradientTransformationExtraArgs:
     """Newton is sooner on smooth losses, but is slow at kinks and cannot pass through callbacks."""
-    return optax.lbfgs(linesearch=scale_by_wolfe_linesearch(curv_rtol=0.9, first_trial="one"))
+    return optax.lbfgs(
+        linesearch=scale_by_wolfe_linesearch(curv_rtol=0.9, first_trial="one", trust_slopes=True)
+    )
 
 
 def prepare_data(loss: Callable, data: PyTree, name: str) -> PyTree:

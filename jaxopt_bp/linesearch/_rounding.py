@@ -15,15 +15,6 @@ def blur(value: jax.Array) -> jax.Array:
     return 1000 * jnp.finfo(value.dtype).eps * jnp.abs(value)
 
 
-def trusts_slopes(value: jax.Array) -> bool:
-    """Whether a step that the slopes call a fall may stand, though the loss rounds upwards.
-
-    In float32 the gain of one step along a narrow valley drops below the loss's rounding error
-    far from the minimum. In float64 little is left by then, so the loss keeps the last word.
-    """
-    return value.dtype == jnp.float32
-
-
 def clears_rounding(params: PyTree, updates: PyTree) -> jax.Array:
     """Whether a step is too long to have come of rounding in the gradient alone."""
     return norm(updates) > _LEAST_ULPS * rounding_unit(params) * norm(params)

@@ -10,7 +10,7 @@ from jaxopt_bp._contract import Call
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.linesearch._common import SearchInfo
 from jaxopt_bp.linesearch._derivatives import value_and_gradient
-from jaxopt_bp.linesearch._rounding import blur, clears_rounding, trusts_slopes
+from jaxopt_bp.linesearch._rounding import blur, clears_rounding
 from jaxopt_bp.linesearch._vectors import (
     along,
     cast_like,
@@ -72,12 +72,15 @@ def zoom(
     first_step: jax.Array,
     curv_rtol: jax.typing.ArrayLike,
     max_trials: jax.typing.ArrayLike,
+    trust_slopes: jax.typing.ArrayLike = False,
 ) -> Found:
     """Searches from `first_step` for the strong Wolfe conditions, or failing that a fall."""
     dtype = start.value.dtype
     limits = jnp.finfo(dtype)
     noise = limits.eps * jnp.abs(start.value)
-    finest = noise * (limits.eps**0.5 if trusts_slopes(start.value) else 1 / 16)
+    # In float64 little is left to gain once the loss is too coarse, so it keeps the last word.
+    trusts = jnp.logical_and(trust_slopes, dtype == jnp.float32)
+    finest = noise * jnp.where(trusts, float(limits.eps) ** 0.5, 1 / 16).astype(dtype)
     flat = -scalar(curv_rtol, dtype) * start.slope
 
     def try_step(loop: _Loop) -> _Loop:
@@ -122,10 +125,8 @@ def zoom(
         """The loss stops resolving progress long before the gradient does."""
         fell = best.value == start.value
         fell &= dot(loop.grad, loop.grad) < 0.9 * dot(start_grad, start_grad)
-        if trusts_slopes(start.value):
-            flatter = (start.slope < 0) & (jnp.abs(best.slope) <= flat)
-            fell |= flatter & clears_rounding(params, updates)
-        return fell
+        flatter = (start.slope < 0) & (jnp.abs(best.slope) <= flat)
+        return fell | (trusts & flatter & clears_rounding(params, updates))
 
     accepted = (best.step > 0) & jax.lax.cond(
         best.value < start.value, lambda: moves(params, updates), fell_by_slopes

@@ -43,8 +43,7 @@ def scale_by_exact_linesearch(*, max_trials: int = 20) -> optax.GradientTransfor
     """Scales a direction p by α = −gᵀp / pᵀAp, the exact minimum along it on a quadratic.
 
     Elsewhere the step is checked: if it fails to lower the loss and flatten the slope, or if
-    pᵀAp ≤ 0, the search goes on as `scale_by_wolfe_linesearch` does. As there, the loss never
-    rises, except by rounding in float32.
+    pᵀAp ≤ 0, the search goes on as `scale_by_wolfe_linesearch` does. The loss never rises.
 
     `update` needs `params` and `value_fn`. No option has to be static under
     `optax.inject_hyperparams`.
@@ -52,7 +51,7 @@ def scale_by_exact_linesearch(*, max_trials: int = 20) -> optax.GradientTransfor
     Args:
       max_trials: The most steps to try in one update.
 
-    Example:
+    Examples:
       >>> import jax, jax.numpy as jnp, optax, jaxopt_bp as bp
       >>> loss = lambda x: x[0] ** 2 + 2 * x[0] * x[1] + 2 * x[1] ** 2 + x[0]
       >>> opt = optax.chain(optax.scale(-1), bp.scale_by_exact_linesearch())

@@ -50,7 +50,7 @@ def scale_by_golden_section(
       tolerance: The fraction of the located interval at which narrowing stops.
       max_trials: The most evaluations of the loss in one update.
 
-    Example:
+    Examples:
       >>> import jax, jax.numpy as jnp, optax, jaxopt_bp as bp
       >>> loss = lambda x: x[0] ** 2 + x[0] * x[1] + x[1] ** 2
       >>> opt = optax.chain(optax.scale(-1), bp.scale_by_golden_section(initial_step=0.075))
@@ -106,7 +106,7 @@ def golden_section_trials(
       tolerance: The fraction of the located interval at which narrowing stops.
       max_trials: The most evaluations, apart from the one at 0.
 
-    Example:
+    Examples:
       >>> import jaxopt_bp as bp
       >>> trials = bp.golden_section_trials(lambda step: (step - 2.5) ** 2)
       >>> print(trials.steps[:4], trials.interval)

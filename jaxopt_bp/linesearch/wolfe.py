@@ -41,15 +41,18 @@ class ScaleByWolfeLinesearchState(NamedTuple):
 
 
 def scale_by_wolfe_linesearch(
-    *, curv_rtol: float = 0.1, first_trial: str = "estimate", max_trials: int = 20
+    *,
+    curv_rtol: float = 0.1,
+    first_trial: str = "estimate",
+    max_trials: int = 20,
+    trust_slopes: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Scales a downhill direction to a step where the loss is lower and the slope flatter.
 
     With φ(α) the loss along the incoming updates, it looks for a step with
     φ(α) ≤ φ(0) + 1e-4·α·φ′(0) and |φ′(α)| ≤ `curv_rtol`·|φ′(0)|, by cubic interpolation.
     Out of trials, it takes the best one. If none improved, the update is zero and
-    `state.info.accepted` is False: the loss never rises. The one exception is rounding: where a
-    float32 loss is too coarse to show a step's gain, the slopes decide.
+    `state.info.accepted` is False: the loss never rises.
 
     `update` needs `params`, `value`, `grad` and `value_fn`. No option has to be static under
     `optax.inject_hyperparams`.
@@ -60,8 +63,10 @@ def scale_by_wolfe_linesearch(
         the last search, and starts at the minimum of the parabola through it; that is exact on a
         quadratic. `"one"` starts at 1, for directions that have the right length, like L-BFGS's.
       max_trials: The most gradient evaluations at new points in one update.
+      trust_slopes: Where a float32 loss is too coarse to show a step's gain, let the slopes
+        decide. This gets further along a narrow valley, but the loss may rise by rounding.
 
-    Example:
+    Examples:
       >>> import jax, jax.numpy as jnp, optax, jaxopt_bp as bp
       >>> loss = lambda x: 100 * (x - 3) ** 2
       >>> opt = optax.chain(optax.scale(-1), bp.scale_by_wolfe_linesearch())
@@ -85,6 +90,7 @@ def scale_by_wolfe_linesearch(
         curv_rtol=curv_rtol,
         first_trial=first_trial,
         max_trials=max_trials,
+        trust_slopes=trust_slopes,
     )
 
 
@@ -108,6 +114,7 @@ def _rule(
     curv_rtol: float,
     first_trial: str,
     max_trials: int,
+    trust_slopes: bool,
 ) -> tuple[PyTree, ScaleByWolfeLinesearchState]:
     dtype = working_dtype(params)
     direction = widen(updates)
@@ -117,7 +124,9 @@ def _rule(
     else:
         probe = _guess(state, start)
         step = _parabola_minimum(start, probe, value_at(call, along(params, probe, direction)))
-    found = zoom(call, params, direction, start, call.grad, step, curv_rtol, max_trials)
+    found = zoom(
+        call, params, direction, start, call.grad, step, curv_rtol, max_trials, trust_slopes
+    )
     informative = found.info.accepted | found.unfinished
     return found.updates, ScaleByWolfeLinesearchState(
         learning_rate=jnp.where(informative, found.step, 1),

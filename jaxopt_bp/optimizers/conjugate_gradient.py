@@ -35,7 +35,7 @@ def conjugate_gradient(
     """Searches along conjugate directions, p = −g + βp. For the full batch only.
 
     With exact searches it minimises a quadratic of n variables in n updates, and it stores only
-    three vectors. The loss never rises, except by rounding in float32, whichever search is used:
+    three vectors. The loss never rises, whichever search is used:
     if it finds nothing better, the update is zero and the `info.accepted` in the state is False.
 
     `update` needs `params`, `value` and `value_fn`. The state is a chain's, with the search last,
@@ -51,7 +51,7 @@ def conjugate_gradient(
       max_overlap: Powell's test: also restart when |gᵀg′| reaches this fraction of gᵀg, for the
         last gradient g′. He proposed 0.2.
 
-    Example:
+    Examples:
       >>> import jax, jax.numpy as jnp, jaxopt_bp as bp
       >>> loss = lambda x: x[0] ** 2 + 2 * x[0] * x[1] + 2 * x[1] ** 2 + x[0]
       >>> opt, x = bp.conjugate_gradient(), jnp.array([0.5, 0.5])
@@ -100,7 +100,7 @@ def scale_by_conjugate_gradient(
       restart_every: As in `conjugate_gradient`.
       max_overlap: As in `conjugate_gradient`.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jaxopt_bp as bp
       >>> opt = bp.scale_by_conjugate_gradient(beta="fletcher_reeves")
       >>> _, state = opt.update(jnp.array([2.0, 0.0]), opt.init(jnp.zeros(2)))

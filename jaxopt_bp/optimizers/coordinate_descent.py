@@ -32,7 +32,7 @@ def coordinate_descent(
       tolerance: The fraction of the located interval at which a search stops narrowing.
       max_trials: The most evaluations of the loss for one parameter in one sweep.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jaxopt_bp as bp
       >>> loss = lambda x: x[0] ** 2 + 2 * x[0] * x[1] + 2 * x[1] ** 2 + x[0]
       >>> opt, x = bp.coordinate_descent(), jnp.zeros(2)

@@ -38,7 +38,7 @@ def eigenvector_descent(
       memory_limit: Bytes for the eigendecomposition, 2 GiB by default. `init` refuses parameters
         that need more.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jaxopt_bp as bp
       >>> loss = lambda x: x[0] ** 2 + 2 * x[0] * x[1] + 2 * x[1] ** 2 + x[0]
       >>> opt, x = bp.eigenvector_descent(), jnp.zeros(2)

@@ -23,7 +23,7 @@ def momentum(
       learning_rate: α, or a schedule that maps the number of updates so far to α.
       decay: γ, from 0, which is steepest descent, up to but not including 1.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jaxopt_bp as bp
       >>> opt = bp.momentum(1.0, decay=0.75)
       >>> updates, _ = opt.update(jnp.array([2.0, -4.0]), opt.init(jnp.zeros(2)))

@@ -55,8 +55,7 @@ def newton(
     By default it only goes downhill. Where A is singular or indefinite it follows the negative
     curvature, also from a saddle at which g is zero, and a line search checks every step,
     beginning with the full one. If no trial improved, the update is zero and
-    `state.info.accepted` is False. As in `scale_by_wolfe_linesearch`, a float32 loss may rise by
-    its rounding error.
+    `state.info.accepted` is False.
 
     Under `optax.MultiSteps`, A and the search would see the last batch alone, so `fit` refuses it.
 
@@ -76,7 +75,7 @@ def newton(
       memory_limit: Bytes for the dense solver, 2 GiB by default. `init` refuses parameters that
         need more.
 
-    Example:
+    Examples:
       >>> import jax, jax.numpy as jnp, jaxopt_bp as bp
       >>> loss = lambda x: x[0] ** 2 + 2 * x[0] * x[1] + 2 * x[1] ** 2 + x[0]
       >>> opt, x = bp.newton(), jnp.array([0.5, 0.5])

@@ -46,7 +46,7 @@ def quickprop(
       max_growth: The limit on a step relative to the one before, Fahlman's μ.
       weight_decay: This times the weight is added to its slope. Fahlman used 1e-4.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jaxopt_bp as bp
       >>> opt, w = bp.quickprop(0.75), jnp.ones(())
       >>> state = opt.init(w)

@@ -10,8 +10,7 @@ from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.linesearch._common import SearchInfo, check_budget, initial_info, state_scalar
-from jaxopt_bp.linesearch._derivatives import second_order, value_and_gradient, value_at
-from jaxopt_bp.linesearch._rounding import blur, clears_rounding, trusts_slopes
+from jaxopt_bp.linesearch._derivatives import second_order, value_at
 from jaxopt_bp.linesearch._vectors import along, dot, moves, scalar, scaled_update, zero_unless
 from jaxopt_bp.optimizers._conjugate_directions import (
     Products,
@@ -46,7 +45,7 @@ def scaled_conjugate_gradient(
 
     Along each direction p it tries α = −gᵀp / (pᵀAp + λpᵀp). The damping λ falls when the loss
     drops as that parabola predicts, and rises when it does not; a failed step is retried within
-    the update, so the loss never rises, except by rounding in float32. Møller estimates Ap from a
+    the update, so the loss never rises. Møller estimates Ap from a
     difference of gradients. Here it is exact, so his σ is not needed. MATLAB calls the method
     `trainscg`.
 
@@ -57,7 +56,7 @@ def scaled_conjugate_gradient(
       initial_damping: The first λ.
       max_trials: The most steps to try in one update.
 
-    Example:
+    Examples:
       >>> import jax, jax.numpy as jnp, jaxopt_bp as bp
       >>> loss = lambda x: x[0] ** 2 + 2 * x[0] * x[1] + 2 * x[1] ** 2 + x[0]
       >>> opt, x = bp.scaled_conjugate_gradient(), jnp.array([0.5, 0.5])
@@ -129,19 +128,11 @@ def _rule(
     damping = jnp.where(curvature + damping > 0, damping, -2 * curvature)
     unit_step = descent / square
 
-    def fall_by_slopes(step: jax.Array, measured: jax.Array) -> jax.Array:
-        _, grad = value_and_gradient(call, along(params, step, direction))
-        is_telling = clears_rounding(params, scaled_update(step, direction, params))
-        return jnp.where(is_telling, step * (descent - dot(direction, grad)) / 2, measured)
-
     def try_step(trial: _Trial) -> _Trial:
         damped = curvature + trial.damping
         step = unit_step / damped
         predicted = step * descent / 2
         fall = value - value_at(call, along(params, step, direction))
-        if trusts_slopes(value):
-            hidden = jnp.maximum(predicted, jnp.abs(fall)) < blur(value)
-            fall = jax.lax.cond(hidden, fall_by_slopes, lambda _, fall: fall, step, fall)
         gain = fall / jnp.maximum(predicted, limits.tiny)
         gain = jnp.where(jnp.isfinite(gain), jnp.maximum(gain, -100), -8)
         damping = jnp.where(gain >= 0.75, trial.damping / 4, trial.damping)

@@ -38,7 +38,7 @@ def steepest_descent(
     Args:
       learning_rate: α, or a schedule that maps the number of updates so far to α.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jaxopt_bp as bp
       >>> opt = bp.steepest_descent(0.25)
       >>> updates, _ = opt.update(jnp.array([2.0, -4.0]), opt.init(jnp.zeros(2)))

@@ -72,7 +72,7 @@ def variable_learning_rate(
       max_rise: The largest relative rise of the loss that is accepted.
       restore_momentum_on_rise: Restore γ after a small rise too, as the book below does.
 
-    Example:
+    Examples:
       >>> import jax, jax.numpy as jnp, jaxopt_bp as bp
       >>> loss, x = jnp.square, jnp.ones(())
       >>> opt = bp.variable_learning_rate(10.0)

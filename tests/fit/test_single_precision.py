@@ -39,8 +39,15 @@ def network_loss(weights):
     return jnp.sum((outputs - Y[:, 0]) ** 2) + 1e-4 * weights @ weights
 
 
-@pytest.mark.parametrize("optimizer", [bp.conjugate_gradient(), bp.scaled_conjugate_gradient()])
-def test_a_narrow_valley_is_followed_to_its_floor(optimizer):
+@pytest.mark.parametrize("make", [bp.conjugate_gradient, bp.scaled_conjugate_gradient, bp.newton])
+def test_rounding_never_lets_a_descent_method_rise(make):
+    result = bp.fit(network_loss, WEIGHTS, optimizer=make(), max_steps=30_000)
+    losses = np.asarray(result.history.loss[: result.num_steps + 1])
+    assert losses[-1] < 0.2 and (np.diff(losses) <= 0).all()
+
+
+def test_trusting_slopes_follows_a_narrow_valley_to_its_floor():
+    optimizer = bp.conjugate_gradient(linesearch=bp.scale_by_wolfe_linesearch(trust_slopes=True))
     result = bp.fit(network_loss, WEIGHTS, optimizer=optimizer, max_steps=30_000)
     with jax.enable_x64():
         exact = jax.jit(jax.value_and_grad(network_loss))
