@@ -1,5 +1,6 @@
 """The public `fit`."""
 
+import contextlib
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -138,11 +139,21 @@ def fit(
         record_params=bool(record_params),
     )
 
-    fresh = initial_state(method, moving, key_data(key))
-    state = fresh if state is None else resumed(state, fresh)
-    if is_tracing():
-        return fit_traced(job, state, max_steps)
-    return fit_in_segments(job, state, max_steps, progress, callback, callback_every)
+    is_traced = is_tracing()
+    with contextlib.nullcontext() if is_traced else _mesh_of_parameters(moving):
+        fresh = initial_state(method, moving, key_data(key))
+        state = fresh if state is None else resumed(state, fresh)
+        if is_traced:
+            return fit_traced(job, state, max_steps)
+        return fit_in_segments(job, state, max_steps, progress, callback, callback_every)
+
+
+def _mesh_of_parameters(params: PyTree) -> contextlib.AbstractContextManager:
+    """Outside their mesh, arrays made like explicitly sharded parameters lose that sharding."""
+    for leaf in jax.tree.leaves(params):
+        if isinstance(leaf, jax.Array) and any(jax.typeof(leaf).sharding.spec):
+            return jax.set_mesh(leaf.sharding.mesh)  # pyright: ignore[reportAttributeAccessIssue]
+    return contextlib.nullcontext()
 
 
 def _count(name: str, value: Any, least: int = 1) -> int:

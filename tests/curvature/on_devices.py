@@ -55,11 +55,17 @@ def four_devices():
     params, data = problem(64)
     sharding = NamedSharding(explicit, PartitionSpec(None, "rows"))
     params[0] = jax.device_put(params[0][0], sharding), params[0][1]
-    with jax.set_mesh(explicit):
-        result = fit(params, data)
+    result = fit(params, data)
     assert (
         result.params[0][0].sharding == result.state.optimizer.last_step[0][0].sharding == sharding
     )
+
+    params, data = problem(64)
+    lanes = jax.device_put(
+        rows(4, 256).reshape(4, 64, 4), NamedSharding(auto, PartitionSpec("rows"))
+    )
+    loss_on = lambda x: fit(params, data | {"fit": x}).loss
+    np.testing.assert_allclose(jax.jit(jax.vmap(loss_on))(lanes)[3], loss_on(np.asarray(lanes)[3]))
 
     last = jax.devices()[-1]
     result = fit(*jax.device_put(problem(64), last))
