@@ -90,7 +90,11 @@ def solve_once(
 
     def attempt(carry: tuple) -> tuple:
         count = carry[0]
-        solver = system.factor(jnp.where(count == 2, ridge, damping), count >= 1)
+        tried = jnp.where(count == 2, ridge, damping)
+        # With decay, the m × m matrix is exact only at the damping that it was built for.
+        is_stale = problem.plan.form == "dual" and decay is not None
+        current = build_system(problem, decay, tried, count >= 1) if is_stale else system
+        solver = current.factor(tried, count >= 1)
         step, _ = advance_carefully(problem, solver, solver.start(pull), pull, True)
         # A pivot this small is rounding where the true one is zero.
         singular = solver.pivots.failed | (solver.pivots.ratio < 100 * float(limits.eps) ** 1.5)

@@ -113,11 +113,8 @@ class Layout:
         layers = {}
         for i, layer in find_layers(term.program, len(self.leaves)).items():
             rows, columns = self.leaves[i].shape
-            if (
-                0
-                < num_vectors(term.program, layer) * (rows + columns)
-                <= (rows + 1) * (columns + 1)
-            ):
+            room = num_vectors(term.program, layer) * (rows + columns)
+            if rows and columns and 0 < room <= (rows + 1) * (columns + 1):
                 layers[i] = layer
         return layers
 

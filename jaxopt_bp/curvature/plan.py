@@ -14,6 +14,8 @@ from jaxopt_bp.objectives.term import Term
 
 SOLVERS = ("auto", "cholesky", "qr", "cg")
 
+# A `custom_vjp`, as JAX traces it by default and under its flag `jax_custom_vjp3`.
+_REVERSE_ONLY = ("custom_vjp_call", "call_hi_primitive")
 # Bytes for a device that does not report its memory, as a CPU does not.
 _DEFAULT_LIMIT = 4 * 2**30
 # A CPU works fastest on chunks that stay in its cache, an accelerator on large ones.
@@ -178,7 +180,9 @@ def _plan_term(
     chunk = rows_at_once(max(per_row, 1), max(1, _CPU_LEAST_ROWS // math.isqrt(outputs)))
     at_once = term.num_rows if keep_rows else chunk
     passes = max(1, int(min(spare / 4, 64 * fast) / (at_once * size.passing)))
-    modes = Modes(not term.program.contains("custom_vjp_call"), _has_reverse(term, layout), passes)
+    modes = Modes(
+        not any(map(term.program.contains, _REVERSE_ONLY)), _has_reverse(term, layout), passes
+    )
     structured = (
         term.num_rows * outputs >= total / 4 and term.num_rows * size.gram_work > _STRUCTURED_WORK
     )

@@ -1,5 +1,6 @@
 """An objective at one point: its loss, gradient and Jacobian, on one device or many."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -97,6 +98,14 @@ class Problem:
 
     def pull(self, residuals: list[jax.Array]) -> jax.Array:
         return self.total(j.pull(r) for j, r in zip(self.jacobians, residuals, strict=True))
+
+    def without_residuals(self) -> "Problem":
+        """The same curvature with no gradient, for solving with another right-hand side."""
+        other = copy.copy(self)
+        other.residuals, other.gradient = jax.tree.map(
+            jnp.zeros_like, (self.residuals, self.gradient)
+        )
+        return other
 
     def predict(self, residuals: list[jax.Array], step: jax.Array) -> list[jax.Array]:
         """residuals + J·step."""

@@ -177,6 +177,8 @@ def _outer(
 
 def _jacobian(function: Callable, point: PyTree, size: int, modes: Modes) -> tuple[PyTree, Any]:
     """`jacrev` or `jacfwd`, whichever takes fewer passes, `modes.passes` of them at a time."""
+    if not jax.tree.leaves(point):  # The term reads only parameters that are not trained.
+        return point, function(point)[1]
     flat, unravel = ravel_pytree(point)
     forward = not modes.reverse or (modes.forward and flat.size < size)
     count = flat.size if forward else size

@@ -76,7 +76,7 @@ def read_forces(problem: Problem, updates: PyTree, grad: PyTree) -> Forces:
     """Lets earlier links act: the step descends the loss plus (updates - grad)·step."""
     decay = problem.decay
     pull = None if decay is None else decay * problem.point
-    if grad is None:
+    if grad is None or updates is None:
         return Forces(decay, pull, None, None)
     layout, point = problem.layout, problem.point
     incoming, original = problem.to_vector(updates), problem.to_vector(grad)

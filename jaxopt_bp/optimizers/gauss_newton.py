@@ -140,8 +140,8 @@ def _precondition(
     updates: PyTree, state: Any, params: PyTree, call: Call, *, damping: Any, **how: Any
 ) -> tuple[PyTree, optax.EmptyState]:
     def solve(problem: Problem, updates: PyTree, damping: Any) -> tuple[PyTree, Any]:
-        pull = problem.to_vector(updates) / 2 - problem.gradient
-        step, _ = solve_once(problem, problem.decay, damping, pull)
+        pull = problem.to_vector(updates) / 2
+        step, _ = solve_once(problem.without_residuals(), problem.decay, damping, pull)
         return problem.to_tree(-step), optax.EmptyState()
 
     return on_problem("scale_by_gauss_newton", solve, params, call, (updates, damping), **how)

@@ -240,3 +240,12 @@ def test_random_networks(blocks, outputs, count, solver, spare_bytes):
         bp.squared_error(residual), params, data, 300.0, solver=solver, memory_limit=limit
     )
     assert_same_step(found, dense_step(by_row(residual, data), params, 300.0))
+
+
+def test_a_group_that_reads_no_trained_leaf_and_a_layer_of_no_size():
+    params, data = [network((3, 12))[0][0], jnp.zeros((0, 12))], rows(50, 3)
+    residual = lambda p, x: jnp.tanh(x @ p[0] + x[:0] @ p[1]) - 1
+    expected = dense_step(by_row(residual, data), params, DAMPING)
+    assert_same_step(our_step(bp.squared_error(residual), params, data, DAMPING), expected)
+    loss = bp.squared_error({"a": lambda w, x: jnp.tanh(x @ w) - 1, "b": lambda w, x: x})
+    assert_same_step(our_step(loss, params[0], {"a": data, "b": data}, DAMPING), expected)

@@ -236,3 +236,32 @@ def test_bad_options_are_named(options, message):
 def test_a_plain_function_is_refused_with_the_way_to_wrap_it():
     with pytest.raises(TypeError, match=r"bp\.squared_error\(residual\)"):
         steps(bp.levenberg_marquardt(), lambda w, data: jnp.sum(w**2), jnp.ones(2), [None])
+
+
+def test_gauss_newton_on_few_residuals_with_decay_on_some_leaves():
+    matrix = np.random.default_rng(0).normal(size=(4, 10))
+    residual = lambda p, row: row @ p["w"] + p["b"] - row[0] ** 2
+    loss = bp.squared_error(residual, weight_decay={"b": 0.0, "w": 0.1})
+    ((params, _),) = steps(
+        bp.gauss_newton(), loss, {"b": jnp.array(0.0), "w": jnp.ones(10)}, [matrix]
+    )
+    design = np.c_[np.ones(4), matrix]
+    expected = np.linalg.solve(
+        design.T @ design + np.diag([0] + [0.1] * 10), design.T @ matrix[:, 0] ** 2
+    )
+    np.testing.assert_allclose([params["b"], *params["w"]], expected, atol=1e-5)
+
+
+def test_scale_by_gauss_newton_keeps_an_update_far_smaller_than_the_gradient(x32):
+    loss, start = bp.squared_error(lambda w: jnp.array([1.0, 100]) * (w - 3.1)), jnp.zeros(2)
+    piece = bp.scale_by_gauss_newton()
+    found, _ = piece.update(1e-8 * jax.grad(loss)(start), piece.init(start), start, value_fn=loss)
+    np.testing.assert_allclose(found, -3.1e-8, rtol=1e-5)
+
+
+def test_the_incoming_updates_may_be_none_beside_a_gradient():
+    optimizer, start = bp.levenberg_marquardt(initial_damping=1.0), jnp.zeros(2)
+    step, _ = optimizer.update(
+        None, optimizer.init(start), start, grad=start, value_fn=LINE, data=POINTS
+    )
+    np.testing.assert_allclose(step, [19 / 15, 0.8])
