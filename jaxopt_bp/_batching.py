@@ -12,14 +12,14 @@ from jaxopt_bp._trees import mesh_of
 
 
 @custom_vmap
-def any_lane(flag: jax.Array) -> jax.Array:
+def any_in_batch(flag: jax.Array) -> jax.Array:
     """`flag`, or under `vmap` whether it holds anywhere: a `cond` on this runs one branch."""
     return flag
 
 
-@any_lane.def_vmap
-def _any_lane_mapped(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
-    return any_lane(jnp.any(flag)), False
+@any_in_batch.def_vmap
+def _any_in_batch_mapped(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
+    return any_in_batch(jnp.any(flag)), False
 
 
 @custom_vmap
@@ -33,7 +33,7 @@ def _is_mapped_mapped(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Arr
     return jnp.asarray(True), False
 
 
-def lane_by_lane[T](function: Callable[[], T]) -> T:
+def one_at_a_time[T](function: Callable[[], T]) -> T:
     """`function()`, which `vmap` will run for one lane after another, unless they are sharded."""
     hoisted, constants = hoist_constants(function)
     run = custom_vmap(hoisted)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_bp._batching import any_lane
+from jaxopt_bp._batching import any_in_batch
 from jaxopt_bp.curvature import factorization
 from jaxopt_bp.curvature import rows as row_ops
 from jaxopt_bp.curvature.plan import is_thin_in_dual
@@ -41,7 +41,9 @@ class Dual:
         if not problem.plan.always_qr:
             dtype, size = problem.layout.dtype, sum(problem.lengths)
             unused = lambda: jnp.zeros(size * size, dtype)
-            self._kernel = jax.lax.cond(any_lane(precise), unused, lambda: self._accumulate(dtype))
+            self._kernel = jax.lax.cond(
+                any_in_batch(precise), unused, lambda: self._accumulate(dtype)
+            )
 
     def factor(self, damping: jax.Array, precise: jax.Array) -> Solver:
         problem, dtype = self._problem, self._problem.layout.dtype

@@ -18,7 +18,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from jaxopt_bp._batching import any_lane
+from jaxopt_bp._batching import any_in_batch
 from jaxopt_bp._jaxprs import hoist_constants
 
 # Pivots within this many rounding units of their diagonal entry have too few digits.
@@ -84,7 +84,7 @@ def choose_factor(
             cpu=(wide := _in_float64(widened)), cuda=wide, rocm=wide, default=fallback
         )
 
-    return jax.lax.cond(any_lane(precise), precisely, plain)
+    return jax.lax.cond(any_in_batch(precise), precisely, plain)
 
 
 def read_pivots(upper: jax.Array, shift: jax.Array) -> tuple[Pivots, jax.Array]:

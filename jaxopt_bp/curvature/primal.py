@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_bp._batching import any_lane
+from jaxopt_bp._batching import any_in_batch
 from jaxopt_bp.curvature import factorization, gram
 from jaxopt_bp.curvature.jacobian import Jacobian
 from jaxopt_bp.curvature.problem import Problem
@@ -41,7 +41,7 @@ class Primal:
             )
         else:
             unused = lambda: jnp.zeros(size * size, dtype)
-            own = jax.lax.cond(any_lane(precise), unused, lambda: self._accumulate(dtype))
+            own = jax.lax.cond(any_in_batch(precise), unused, lambda: self._accumulate(dtype))
             self._gram = problem.total([own])
             self.peak = jnp.max(factorization.diagonal(self._gram))
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxopt_bp._batching import any_lane
+from jaxopt_bp._batching import any_in_batch
 from jaxopt_bp.curvature.factorization import Pivots
 from jaxopt_bp.curvature.problem import Problem
 
@@ -55,7 +55,7 @@ def advance_carefully(
     """
     if solver.is_iterative:
         return solver.advance(iterate, pull, is_first)
-    passes = 1 + any_lane(solver.pivots.strained).astype(jnp.int32)
+    passes = 1 + any_in_batch(solver.pivots.strained).astype(jnp.int32)
 
     def one_pass(index: jax.Array, iterate: Iterate) -> Iterate:
         step, memory = solver.advance(iterate, pull, is_first & (index == 0))

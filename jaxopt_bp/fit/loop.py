@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp._batching import any_lane, is_mapped
+from jaxopt_bp._batching import any_in_batch, is_mapped
 from jaxopt_bp._compile import jit_arrays
 from jaxopt_bp.fit import states
 from jaxopt_bp.fit.job import Job
@@ -30,7 +30,7 @@ def run_whole(job: Job, run: Run, max_steps: int) -> tuple[Run, History]:
     """Runs to the end without returning to Python, and gives the history, start included."""
 
     def is_unfinished(carry: tuple[Run, History]) -> jax.Array:
-        return any_lane(_is_active(carry[0], max_steps))
+        return any_in_batch(_is_active(carry[0], max_steps))
 
     def advance_and_review(carry: tuple[Run, History]) -> tuple[Run, History]:
         run, history = _advance(job, *carry, -1, max_steps)
@@ -38,7 +38,7 @@ def run_whole(job: Job, run: Run, max_steps: int) -> tuple[Run, History]:
             return run, history
         doubts = run.status == IN_DOUBT
         reviewed = lambda: optax.tree.where(doubts, review(job, run), run)
-        return jax.lax.cond(any_lane(doubts), reviewed, lambda: run), history
+        return jax.lax.cond(any_in_batch(doubts), reviewed, lambda: run), history
 
     history = _record(job, run, _blank_history(job, run, max_steps + 1, jnp.nan), 0)
     return jax.lax.while_loop(is_unfinished, advance_and_review, (run, history))
@@ -76,7 +76,7 @@ def _advance(job: Job, run: Run, history: History, first: Any, last: Any) -> tup
         run = optax.tree.where(is_active | ~is_mapped(is_active), step(job, before), before)
         return run, _record(job, run, history, run.steps - first - 1, run.steps > before.steps)
 
-    goes_on = lambda carry: any_lane(_is_active(carry[0], last))
+    goes_on = lambda carry: any_in_batch(_is_active(carry[0], last))
     return jax.lax.while_loop(goes_on, recorded_step, (run, history))
 
 

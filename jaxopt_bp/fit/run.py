@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp._batching import any_lane
+from jaxopt_bp._batching import any_in_batch
 from jaxopt_bp._compile import jit_arrays
 from jaxopt_bp._trees import PyTree, rounding_unit, working_dtype
 from jaxopt_bp.fit import states
@@ -71,7 +71,7 @@ def start(job: Job, state: FitState) -> tuple[Run, History]:
         finite = jnp.isfinite(total_size(grad))
     validation = job.validation_loss(params)
     best_loss, best_validation = jax.lax.cond(
-        any_lane(state.step > 0),
+        any_in_batch(state.step > 0),
         lambda: (job.full_loss(state.best_params), job.validation_loss(state.best_params)),
         lambda: (loss, validation),
     )

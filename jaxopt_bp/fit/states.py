@@ -9,7 +9,7 @@ import optax
 
 from jaxopt_bp._trees import PyTree, is_inexact_array
 from jaxopt_bp.fit.result import FitState
-from jaxopt_bp.optimizers._least_squares import StepInfo
+from jaxopt_bp.optimizers.least_squares import StepInfo
 
 
 def nodes(state: PyTree) -> Iterator[Any]:

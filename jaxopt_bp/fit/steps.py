@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp._batching import any_lane
+from jaxopt_bp._batching import any_in_batch
 from jaxopt_bp._contract import Hints
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.fit import states
@@ -83,7 +83,7 @@ def _minibatch_step(job: Job, run: Run) -> Run:
     due = run.state.step % job.evaluate_every == 0
     # The optimizer's state stays outside the `cond`, which would copy it.
     judged = lambda: _scores(optax.tree.where(due, evaluate(job, run), run))
-    scores = jax.lax.cond(any_lane(due), judged, lambda: _scores(run))
+    scores = jax.lax.cond(any_in_batch(due), judged, lambda: _scores(run))
     kept = {"params": run.state.params, "optimizer": run.state.optimizer}
     run = scores._replace(state=scores.state._replace(**kept))
     return run._replace(status=verdict(job, run, finite=jnp.isfinite(value)))
@@ -112,7 +112,7 @@ def _next_value_and_grad(job: Job, run: Run) -> tuple[jax.Array, PyTree]:
     stored = states.stored_value_and_grad(run.state.optimizer)
     if stored is None or stored[0].dtype != run.loss.dtype:
         return afresh()
-    return jax.lax.cond(any_lane(~jnp.isfinite(stored[0])), afresh, lambda: stored)
+    return jax.lax.cond(any_in_batch(~jnp.isfinite(stored[0])), afresh, lambda: stored)
 
 
 def _count(run: Run, counts: Any) -> Run:

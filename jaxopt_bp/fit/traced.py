@@ -4,7 +4,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 
-from jaxopt_bp._batching import lane_by_lane
+from jaxopt_bp._batching import one_at_a_time
 from jaxopt_bp._compile import Mixed
 from jaxopt_bp.fit import loop, states
 from jaxopt_bp.fit.implicit import attach_derivatives, without_derivatives
@@ -42,7 +42,7 @@ def fit_traced(job: Job, state: FitState, max_steps: int) -> FitResult:
         return last, history, run.state
 
     run, history, state = without_derivatives(
-        (lambda: lane_by_lane(whole)) if _is_faster_alone(job, state) else whole
+        (lambda: one_at_a_time(whole)) if _is_faster_alone(job, state) else whole
     )
     best, loss = attach_derivatives(
         job.full_loss,

@@ -8,16 +8,16 @@ import optax
 
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree
-from jaxopt_bp.linesearch._common import (
+from jaxopt_bp.linesearch.common import (
     SearchInfo,
     check_budget,
     check_params,
     initial_info,
     state_scalar,
 )
-from jaxopt_bp.linesearch._derivatives import second_order
-from jaxopt_bp.linesearch._vectors import dot, widen, zeros_like
-from jaxopt_bp.linesearch._zoom import Point, zoom
+from jaxopt_bp.linesearch.derivatives import second_order
+from jaxopt_bp.linesearch.vectors import dot, widen, zeros_like
+from jaxopt_bp.linesearch.zoom import Point, zoom
 
 
 class ScaleByExactLinesearchState(NamedTuple):

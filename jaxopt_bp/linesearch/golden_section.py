@@ -10,10 +10,10 @@ import optax
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree, working_dtype
-from jaxopt_bp.linesearch._common import SearchInfo, check_budget, check_params, initial_info
-from jaxopt_bp.linesearch._derivatives import value_at
-from jaxopt_bp.linesearch._section import minimize
-from jaxopt_bp.linesearch._vectors import along, moves, scalar, scaled_update, widen, zero_unless
+from jaxopt_bp.linesearch.common import SearchInfo, check_budget, check_params, initial_info
+from jaxopt_bp.linesearch.derivatives import value_at
+from jaxopt_bp.linesearch.section import minimize
+from jaxopt_bp.linesearch.vectors import along, moves, scalar, scaled_update, widen, zero_unless
 
 
 class ScaleByGoldenSectionState(NamedTuple):

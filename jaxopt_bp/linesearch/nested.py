@@ -8,9 +8,9 @@ import optax
 
 from jaxopt_bp._contract import Call
 from jaxopt_bp._trees import PyTree, working_dtype
-from jaxopt_bp.linesearch._common import SearchInfo, initial_info
-from jaxopt_bp.linesearch._derivatives import value_at
-from jaxopt_bp.linesearch._vectors import cast_like, moves, scalar, zero_unless
+from jaxopt_bp.linesearch.common import SearchInfo, initial_info
+from jaxopt_bp.linesearch.derivatives import value_at
+from jaxopt_bp.linesearch.vectors import cast_like, moves, scalar, zero_unless
 
 
 class DescentCheckState(NamedTuple):

@@ -9,17 +9,17 @@ import optax
 from jaxopt_bp._checks import check_choice, check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree, working_dtype
-from jaxopt_bp.linesearch._common import (
+from jaxopt_bp.linesearch.common import (
     SearchInfo,
     check_budget,
     check_params,
     initial_info,
     state_scalar,
 )
-from jaxopt_bp.linesearch._derivatives import value_at
-from jaxopt_bp.linesearch._rounding import blur
-from jaxopt_bp.linesearch._vectors import along, dot, scalar, widen, zeros_like
-from jaxopt_bp.linesearch._zoom import Point, zoom
+from jaxopt_bp.linesearch.derivatives import value_at
+from jaxopt_bp.linesearch.rounding import rounding_error
+from jaxopt_bp.linesearch.vectors import along, dot, scalar, widen, zeros_like
+from jaxopt_bp.linesearch.zoom import Point, zoom
 
 
 class ScaleByWolfeLinesearchState(NamedTuple):
@@ -143,7 +143,7 @@ def _guess(state: ScaleByWolfeLinesearchState, start: Point) -> jax.Array:
     like_last = state.learning_rate * jnp.clip(-state.slope / steepness, 0.1, 10)
     step = jnp.where(state.slope < 0, like_last, jax.lax.rsqrt(steepness))
     # A shorter probe would measure only the rounding error of the loss.
-    return jnp.maximum(step, 4 * blur(start.value) / steepness)
+    return jnp.maximum(step, 4 * rounding_error(start.value) / steepness)
 
 
 def _parabola_minimum(start: Point, probe: jax.Array, value: jax.Array) -> jax.Array:

@@ -10,10 +10,10 @@ from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree, is_inexact_array
 from jaxopt_bp.curvature import Problem, on_problem, place_like
 from jaxopt_bp.objectives.objective import broadcast_prefix
-from jaxopt_bp.optimizers import _evidence
-from jaxopt_bp.optimizers._damped_search import Settings, search_damping
-from jaxopt_bp.optimizers._damped_state import LevenbergMarquardtState, initial_state
-from jaxopt_bp.optimizers._least_squares import Forces, StepInfo, read_forces
+from jaxopt_bp.optimizers import evidence as _evidence
+from jaxopt_bp.optimizers.damped_search import Settings, search_damping
+from jaxopt_bp.optimizers.damped_state import LevenbergMarquardtState, initial_state
+from jaxopt_bp.optimizers.least_squares import Forces, StepInfo, read_forces
 from jaxopt_bp.optimizers.levenberg_marquardt import checked_options
 
 # Steps without a better evidence after which more fitting is overfitting.

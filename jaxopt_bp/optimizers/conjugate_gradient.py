@@ -7,11 +7,11 @@ import optax
 from jaxopt_bp._checks import check_choice, check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree
-from jaxopt_bp.linesearch._common import check_budget
-from jaxopt_bp.linesearch._vectors import cast_like
+from jaxopt_bp.linesearch.common import check_budget
 from jaxopt_bp.linesearch.nested import init_search, run_search
+from jaxopt_bp.linesearch.vectors import cast_like
 from jaxopt_bp.linesearch.wolfe import scale_by_wolfe_linesearch
-from jaxopt_bp.optimizers._conjugate_directions import (
+from jaxopt_bp.optimizers.conjugate_directions import (
     Formula,
     ScaleByConjugateGradientState,
     initial_directions,

@@ -8,8 +8,8 @@ import optax
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.linesearch.golden_section import check_section_options
-from jaxopt_bp.optimizers._frozen import free_entries, free_leaves
-from jaxopt_bp.optimizers._sweep import SweepState, initial_sweep, sweep
+from jaxopt_bp.optimizers.frozen import free_entries, free_leaves
+from jaxopt_bp.optimizers.sweep import SweepState, initial_sweep, sweep
 
 
 def coordinate_descent(

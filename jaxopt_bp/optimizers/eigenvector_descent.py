@@ -7,11 +7,11 @@ import optax
 
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree
-from jaxopt_bp.linesearch._derivatives import second_order
+from jaxopt_bp.linesearch.derivatives import second_order
 from jaxopt_bp.linesearch.golden_section import check_section_options
-from jaxopt_bp.optimizers._dense_hessian import check_memory, dense_hessian
-from jaxopt_bp.optimizers._frozen import free_entries, free_leaves
-from jaxopt_bp.optimizers._sweep import SweepState, initial_sweep, sweep
+from jaxopt_bp.optimizers.dense_hessian import check_memory, dense_hessian
+from jaxopt_bp.optimizers.frozen import free_entries, free_leaves
+from jaxopt_bp.optimizers.sweep import SweepState, initial_sweep, sweep
 
 
 def eigenvector_descent(

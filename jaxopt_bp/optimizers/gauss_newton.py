@@ -10,7 +10,7 @@ from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.curvature import Problem, check_solver, on_problem, solve_once
-from jaxopt_bp.optimizers._least_squares import (
+from jaxopt_bp.optimizers.least_squares import (
     StepInfo,
     gauge,
     initial_info,

@@ -8,10 +8,10 @@ from jaxopt_bp._checks import check_choice, check_count, check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree, is_array
 from jaxopt_bp.curvature import Problem, check_solver, on_problem, place_like
-from jaxopt_bp.optimizers._damped_search import Settings, damped_update
-from jaxopt_bp.optimizers._damped_state import LevenbergMarquardtState, initial_state
-from jaxopt_bp.optimizers._damping import SCHEDULES
-from jaxopt_bp.optimizers._least_squares import read_forces
+from jaxopt_bp.optimizers.damped_search import Settings, damped_update
+from jaxopt_bp.optimizers.damped_state import LevenbergMarquardtState, initial_state
+from jaxopt_bp.optimizers.damping import SCHEDULES
+from jaxopt_bp.optimizers.least_squares import read_forces
 
 
 def levenberg_marquardt(

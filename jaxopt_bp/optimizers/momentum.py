@@ -5,7 +5,7 @@ import optax
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree, working_dtype
-from jaxopt_bp.linesearch._vectors import cast_like, scalar, zeros_like
+from jaxopt_bp.linesearch.vectors import cast_like, scalar, zeros_like
 from jaxopt_bp.optimizers.steepest_descent import steepest_descent
 
 

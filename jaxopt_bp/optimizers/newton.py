@@ -9,19 +9,19 @@ import optax
 from jaxopt_bp._checks import check_choice
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree, ravel_real
-from jaxopt_bp.linesearch._common import (
+from jaxopt_bp.linesearch.common import (
     SearchInfo,
     check_budget,
     check_params,
     initial_info,
     state_scalar,
 )
-from jaxopt_bp.linesearch._derivatives import second_order
-from jaxopt_bp.linesearch._vectors import cast_like, dot, moves, norm, size, widen, zero_unless
-from jaxopt_bp.linesearch._zoom import Point, zoom
-from jaxopt_bp.optimizers._dense_hessian import check_memory, dense_hessian
-from jaxopt_bp.optimizers._frozen import confine, free_entries, free_leaves
-from jaxopt_bp.optimizers._newton_steps import dense_direction, truncated_direction
+from jaxopt_bp.linesearch.derivatives import second_order
+from jaxopt_bp.linesearch.vectors import cast_like, dot, moves, norm, size, widen, zero_unless
+from jaxopt_bp.linesearch.zoom import Point, zoom
+from jaxopt_bp.optimizers.dense_hessian import check_memory, dense_hessian
+from jaxopt_bp.optimizers.frozen import free_entries, free_leaves, masked
+from jaxopt_bp.optimizers.newton_steps import dense_direction, truncated_direction
 
 _DENSE_UP_TO = 64
 _PURE_DENSE_UP_TO = 2000  # Pure Newton solves to full accuracy, where iterating saves less.
@@ -133,7 +133,7 @@ def _pure_rule(
         hessian = dense_hessian(hessian_times, params, free_entries(free, params))
         step = jnp.linalg.solve(hessian, -gradient)
     else:
-        product = lambda vector: ravel_real(confine(free, hessian_times(unravel(vector))))[0]
+        product = lambda vector: ravel_real(masked(free, hessian_times(unravel(vector))))[0]
         tolerance = 10 * float(jnp.finfo(value.dtype).eps)
         # The stabilised form, since plain conjugate gradient needs a positive definite matrix.
         step, _info = jax.scipy.sparse.linalg.bicgstab(product, -gradient, tol=tolerance)
@@ -169,10 +169,10 @@ def _safeguarded_rule(
         gave_up = ~state.info.accepted & (state.radius == 0)
         stuck = (gradient_norm == 0) | (gave_up & (gradient_norm == state.gradient_norm))
         tolerance = _forcing_term(gradient_norm, state.gradient_norm)
-        product = lambda vector: confine(free, hessian_times(confine(free, vector)))
+        product = lambda vector: masked(free, hessian_times(masked(free, vector)))
         direction = truncated_direction(product, gradient, tolerance, radius, longest, stuck)
 
-    direction = confine(free, direction)
+    direction = masked(free, direction)
     length = norm(direction)
     start = Point(jnp.zeros_like(value), value, dot(direction, grad))
     first_step = jnp.minimum(1, radius / length)

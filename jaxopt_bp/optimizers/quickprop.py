@@ -9,9 +9,9 @@ import optax
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree, from_real, is_array, to_real, working_dtype
-from jaxopt_bp.linesearch._common import check_params
-from jaxopt_bp.linesearch._vectors import cast_like, scalar, zeros_like
-from jaxopt_bp.optimizers._fixed_rate import check_fixed_rate
+from jaxopt_bp.linesearch.common import check_params
+from jaxopt_bp.linesearch.vectors import cast_like, scalar, zeros_like
+from jaxopt_bp.optimizers.fixed_rate import check_fixed_rate
 
 
 class QuickpropState(NamedTuple):

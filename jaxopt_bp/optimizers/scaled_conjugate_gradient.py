@@ -9,10 +9,10 @@ import optax
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree
-from jaxopt_bp.linesearch._common import SearchInfo, check_budget, initial_info, state_scalar
-from jaxopt_bp.linesearch._derivatives import second_order, value_at
-from jaxopt_bp.linesearch._vectors import along, dot, moves, scalar, scaled_update, zero_unless
-from jaxopt_bp.optimizers._conjugate_directions import (
+from jaxopt_bp.linesearch.common import SearchInfo, check_budget, initial_info, state_scalar
+from jaxopt_bp.linesearch.derivatives import second_order, value_at
+from jaxopt_bp.linesearch.vectors import along, dot, moves, scalar, scaled_update, zero_unless
+from jaxopt_bp.optimizers.conjugate_directions import (
     Products,
     ScaleByConjugateGradientState,
     initial_directions,

@@ -9,8 +9,8 @@ import optax
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree, working_dtype
-from jaxopt_bp.linesearch._common import check_params, state_scalar
-from jaxopt_bp.linesearch._vectors import cast_like, scalar
+from jaxopt_bp.linesearch.common import check_params, state_scalar
+from jaxopt_bp.linesearch.vectors import cast_like, scalar
 
 
 class ScheduledRateState(NamedTuple):

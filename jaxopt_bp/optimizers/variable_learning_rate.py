@@ -9,10 +9,10 @@ import optax
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree, working_dtype
-from jaxopt_bp.linesearch._common import check_params, state_scalar
-from jaxopt_bp.linesearch._derivatives import value_at
-from jaxopt_bp.linesearch._vectors import cast_like, moves, scalar, zero_unless, zeros_like
-from jaxopt_bp.optimizers._fixed_rate import check_fixed_rate
+from jaxopt_bp.linesearch.common import check_params, state_scalar
+from jaxopt_bp.linesearch.derivatives import value_at
+from jaxopt_bp.linesearch.vectors import cast_like, moves, scalar, zero_unless, zeros_like
+from jaxopt_bp.optimizers.fixed_rate import check_fixed_rate
 
 
 class VariableLearningRateInfo(NamedTuple):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_bp.curvature import Iterate, Problem, Solver, advance_carefully
-from jaxopt_bp.optimizers._least_squares import Forces
+from jaxopt_bp.optimizers.least_squares import Forces
 
 # Correcting stops once a pass adds less than this share to the gain.
 _WORTHWHILE = 0.05

@@ -9,10 +9,10 @@ import optax
 
 from jaxopt_bp._contract import Call
 from jaxopt_bp._trees import PyTree, ravel_real, working_dtype
-from jaxopt_bp.linesearch._common import SearchInfo, check_params, initial_info
-from jaxopt_bp.linesearch._derivatives import value_at
-from jaxopt_bp.linesearch._section import minimize
-from jaxopt_bp.linesearch._vectors import moves, scalar, size, zero_unless
+from jaxopt_bp.linesearch.common import SearchInfo, check_params, initial_info
+from jaxopt_bp.linesearch.derivatives import value_at
+from jaxopt_bp.linesearch.section import minimize
+from jaxopt_bp.linesearch.vectors import moves, scalar, size, zero_unless
 
 
 class SweepState(NamedTuple):

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp.linesearch._rounding import blur
-from jaxopt_bp.linesearch._vectors import scalar
+from jaxopt_bp.linesearch.rounding import rounding_error
+from jaxopt_bp.linesearch.vectors import scalar
 
 _SHORT = (3 - 5**0.5) / 2  # The smaller part of a golden section, 1 − τ.
 
@@ -97,7 +97,7 @@ def _locate(
         tied = trial.value == at.best.value
         # A step left over from convergence is so short that rounding would fake a minimum.
         is_short = ~has_fallen & ~at.turned & (trial.step < initial_step)
-        tied |= is_short & (jnp.abs(trial.value - origin.value) <= blur(origin.value))
+        tied |= is_short & (jnp.abs(trial.value - origin.value) <= rounding_error(origin.value))
         fell &= ~tied
         turns = ~fell & ~tied & ~has_fallen & ~at.turned
         behind = optax.tree.where(fell, at.best, at.behind)

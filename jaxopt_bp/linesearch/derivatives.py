@@ -8,7 +8,7 @@ import optax
 
 from jaxopt_bp._contract import Call
 from jaxopt_bp._trees import PyTree, working_dtype
-from jaxopt_bp.linesearch._vectors import cast_like, widen
+from jaxopt_bp.linesearch.vectors import cast_like, widen
 
 
 def value_at(call: Call, params: PyTree) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_bp._trees import PyTree
-from jaxopt_bp.linesearch._vectors import dot, norm, size, zero_unless, zeros_like
+from jaxopt_bp.linesearch.vectors import dot, norm, size, zero_unless, zeros_like
 
 
 def dense_direction(

@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxopt_bp.curvature import Problem, build_system
 from jaxopt_bp.objectives.criteria import CrossEntropy
-from jaxopt_bp.optimizers._damped_state import LevenbergMarquardtState
-from jaxopt_bp.optimizers._least_squares import Forces
+from jaxopt_bp.optimizers.damped_state import LevenbergMarquardtState
+from jaxopt_bp.optimizers.least_squares import Forces
 
 _SETTLED = 1e-4
 # The update has many fixed points. A decay that starts high and falls slowly, so that the weights

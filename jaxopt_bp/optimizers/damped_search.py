@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp._batching import any_lane, is_mapped
+from jaxopt_bp._batching import any_in_batch, is_mapped
 from jaxopt_bp._contract import Hints
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.curvature import Problem, Solver, System, build_system, first_damping
-from jaxopt_bp.optimizers import _damping
-from jaxopt_bp.optimizers._corrections import corrected_step
-from jaxopt_bp.optimizers._damped_state import LEAST_OVERSAMPLING, LevenbergMarquardtState, Retry
-from jaxopt_bp.optimizers._least_squares import (
+from jaxopt_bp.optimizers import damping as _damping
+from jaxopt_bp.optimizers.corrections import corrected_step
+from jaxopt_bp.optimizers.damped_state import LEAST_OVERSAMPLING, LevenbergMarquardtState, Retry
+from jaxopt_bp.optimizers.least_squares import (
     Forces,
     StepInfo,
     gauge,
@@ -63,7 +63,7 @@ def damped_update(
             rough=pays | (after.retry.attempts > 0), precise=state.precise
         )
 
-    return jax.lax.cond(any_lane(~state.rough | (settings.corrections == 0)), exactly, roughly)
+    return jax.lax.cond(any_in_batch(~state.rough | (settings.corrections == 0)), exactly, roughly)
 
 
 def search_damping(

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_bp._trees import PyTree, rounding_unit
-from jaxopt_bp.linesearch._vectors import norm
+from jaxopt_bp.linesearch.vectors import norm
 
 # As a share of the parameters' norm, in ulps. Shorter steps only wander around a minimum.
 _LEAST_ULPS = 0.25
 
 
-def blur(value: jax.Array) -> jax.Array:
+def rounding_error(value: jax.Array) -> jax.Array:
     """How far rounding may shift a loss: many ulps, since small residuals come of cancellation."""
     return 1000 * jnp.finfo(value.dtype).eps * jnp.abs(value)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_bp._trees import PyTree, working_dtype
-from jaxopt_bp.optimizers._least_squares import StepInfo, initial_info
+from jaxopt_bp.optimizers.least_squares import StepInfo, initial_info
 
 # On long data the curvature is estimated from this many residuals per direction that counts.
 LEAST_OVERSAMPLING = 32.0

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt_bp._checks import check_count
 from jaxopt_bp._trees import PyTree, ravel_real, working_dtype
-from jaxopt_bp.linesearch._vectors import size, widen
+from jaxopt_bp.linesearch.vectors import size, widen
 
 _DEFAULT_MEMORY_LIMIT = 2**31
 _MATRICES_HELD = 4  # The Hessian, its eigenvectors, and the eigensolver's workspace.

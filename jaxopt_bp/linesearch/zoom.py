@@ -8,10 +8,10 @@ import optax
 
 from jaxopt_bp._contract import Call
 from jaxopt_bp._trees import PyTree
-from jaxopt_bp.linesearch._common import SearchInfo
-from jaxopt_bp.linesearch._derivatives import value_and_gradient
-from jaxopt_bp.linesearch._rounding import blur, clears_rounding
-from jaxopt_bp.linesearch._vectors import (
+from jaxopt_bp.linesearch.common import SearchInfo
+from jaxopt_bp.linesearch.derivatives import value_and_gradient
+from jaxopt_bp.linesearch.rounding import clears_rounding, rounding_error
+from jaxopt_bp.linesearch.vectors import (
     along,
     cast_like,
     dot,
@@ -89,7 +89,9 @@ def zoom(
         trial = Point(step, value, dot(direction, grad))
         bound = start.value + _SUFFICIENT_DECREASE * step * start.slope
         # A rise that rounding could explain must not overrule the slope.
-        slack = jnp.where(-step * start.slope < blur(start.value), blur(start.value), 0)
+        slack = jnp.where(
+            -step * start.slope < rounding_error(start.value), rounding_error(start.value), 0
+        )
         better = _is_finite(trial) & (value <= jnp.minimum(bound, loop.best.value) + slack)
         overshot = jnp.where(loop.beyond.step > step, trial.slope > 0, trial.slope < 0)
         best = optax.tree.where(better, trial, loop.best)
@@ -153,8 +155,8 @@ def _interpolate(best: Point, other: Point, bracketed: jax.Array) -> jax.Array:
     span = other.step - best.step
     near, far, rise = best.slope * span, other.slope * span, other.value - best.value
     # Where the values differ by rounding alone, make them agree with the slopes.
-    blurred = jnp.maximum(jnp.abs(rise), jnp.abs(near)) <= blur(best.value)
-    rise = jnp.where(blurred, (near + far) / 2, rise)
+    below_rounding = jnp.maximum(jnp.abs(rise), jnp.abs(near)) <= rounding_error(best.value)
+    rise = jnp.where(below_rounding, (near + far) / 2, rise)
     fraction = _cubic_minimum(near, far, rise)
 
     # Against a steep wall a cubic retreats too slowly, and a parabola too fast.

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_bp._trees import PyTree
-from jaxopt_bp.linesearch._common import check_params, state_scalar
-from jaxopt_bp.linesearch._vectors import dot, size, widen, zero_unless, zeros_like
+from jaxopt_bp.linesearch.common import check_params, state_scalar
+from jaxopt_bp.linesearch.vectors import dot, size, widen, zero_unless, zeros_like
 
 
 class ScaleByConjugateGradientState(NamedTuple):

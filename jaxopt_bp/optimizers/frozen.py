@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_bp._trees import PyTree, ravel_real
-from jaxopt_bp.linesearch._vectors import zero_unless
+from jaxopt_bp.linesearch.vectors import zero_unless
 
 
 def free_leaves(params: PyTree, updates: PyTree, grad: PyTree) -> PyTree:
@@ -17,11 +17,11 @@ def free_leaves(params: PyTree, updates: PyTree, grad: PyTree) -> PyTree:
     return jax.tree.map(lambda new, old: jnp.any(new != 0) | jnp.all(old == 0), updates, grad)
 
 
-def confine(free: PyTree, tree: PyTree) -> PyTree:
+def masked(free: PyTree, tree: PyTree) -> PyTree:
     return jax.tree.map(zero_unless, free, tree)
 
 
 def free_entries(free: PyTree, params: PyTree) -> jax.Array:
     """The flags in the coordinates of `ravel_real`."""
     vector, unravel = ravel_real(params)
-    return ravel_real(confine(free, unravel(jnp.ones_like(vector))))[0] != 0
+    return ravel_real(masked(free, unravel(jnp.ones_like(vector))))[0] != 0
