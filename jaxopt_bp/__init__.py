@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from jaxopt_bp._upgrade import upgrade_state
 from jaxopt_bp.comparison import Comparison, Timing, compare
 from jaxopt_bp.fit import FitResult, FitState, History, Snapshot, Status, fit
 from jaxopt_bp.linesearch.exact import scale_by_exact_linesearch
@@ -56,6 +57,7 @@ __all__ = [
     "scaled_conjugate_gradient",
     "squared_error",
     "steepest_descent",
+    "upgrade_state",
     "variable_learning_rate",
 ]
 

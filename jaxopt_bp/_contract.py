@@ -24,11 +24,9 @@ class Hints(NamedTuple):
 
     Attributes:
       minibatch: Each update sees another sample of the data.
-      may_pause: Under `vmap`, an update may return between retries and be called again.
     """
 
     minibatch: bool = False
-    may_pause: bool = False
 
 
 class Call(NamedTuple):
@@ -104,7 +102,6 @@ def _build(
         call = _read_call(name, needs, params, extra_args)
         return _apply(rule, options, updates, state, params, call)
 
-    update_fn.method = name  # pyright: ignore[reportFunctionMemberAccess]
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
 
 

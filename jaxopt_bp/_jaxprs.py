@@ -72,9 +72,17 @@ class Program:
                 reached.update(operation.outputs)
         return reached
 
-    def contains(self, name: str) -> bool:
-        """Whether a primitive of this name occurs, at any depth."""
-        return any(equation.primitive.name == name for equation in self._equations())
+    def upstream(self, results: Iterable[int]) -> set[int]:
+        """`results` and every value that they may depend on."""
+        reached = set(results)
+        for operation in reversed(self.operations):
+            if not reached.isdisjoint(operation.outputs):
+                reached.update(operation.inputs)
+        return reached
+
+    def contains(self, name: str, operation: Operation | None = None) -> bool:
+        """Whether a primitive of this name occurs at any depth, or does so in `operation`."""
+        return any(equation.primitive.name == name for equation in self._equations(operation))
 
     @functools.cached_property
     def intermediate_size(self) -> int:
@@ -91,8 +99,8 @@ class Program:
                 readers.setdefault(value, []).append(operation)
         return readers
 
-    def _equations(self) -> Iterator[Any]:
-        pending = [operation.equation for operation in self.operations]
+    def _equations(self, only: Operation | None = None) -> Iterator[Any]:
+        pending = [operation.equation for operation in ([only] if only else self.operations)]
         while pending:
             yield (equation := pending.pop())
             for body in _core().jaxprs_in_params(equation.params):

@@ -1,6 +1,7 @@
 """Pytree helpers that every layer shares."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +10,9 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 type PyTree = Any
+
+# Up to this many numbers are cheaper as a constant of the program than as a kernel.
+_MOST_CONSTANTS = 2**14
 
 
 def is_array(leaf: object) -> bool:
@@ -51,6 +55,37 @@ def rounding_unit(tree: PyTree) -> float:
     """The machine epsilon of the coarsest floating dtype in `tree`."""
     leaves = filter(is_inexact_array, jax.tree.leaves(tree))
     return max(float(jnp.finfo(jnp.result_type(leaf)).eps) for leaf in leaves)
+
+
+def reduce_together(
+    maxima: Sequence[jax.Array] = (), sums: Sequence[jax.Array] = ()
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """Reduces vectors of one length in one pass, which compiles to one kernel."""
+    count = len(maxima)
+    starts = [np.array(-np.inf, x.dtype) for x in maxima] + [np.array(0, x.dtype) for x in sums]
+
+    def combine(left: Any, right: Any) -> list[jax.Array]:
+        pairs = enumerate(zip(left, right, strict=True))
+        return [jnp.maximum(a, b) if place < count else a + b for place, (a, b) in pairs]
+
+    results = jax.lax.reduce([*maxima, *sums], starts, combine, (0,))
+    return results[:count], results[count:]
+
+
+def scattered_numbers(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Fixed numbers in [-1, 1] with no pattern. `jax.random` would take far longer to compile."""
+    count = math.prod(shape)
+    mixed = scramble(
+        (np if count <= _MOST_CONSTANTS else jnp).arange(1, count + 1, dtype=np.uint32)
+    )
+    return jnp.asarray(((mixed >> 8).astype(dtype) * 2.0**-23 - 1).reshape(shape))
+
+
+def scramble(words: Any) -> Any:
+    """A hash of each unsigned 32-bit integer."""
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        words = (words ^ (words >> 16)) * np.uint32(multiplier)
+    return words
 
 
 def mesh_of(tree: PyTree) -> jax.sharding.AbstractMesh | None:

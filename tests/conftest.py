@@ -13,8 +13,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 jax.config.update("jax_enable_x64", True)
-# Most of the suite's time is compilation of tiny programs, where optimisation buys nothing.
-jax.config.update("jax_disable_most_optimizations", True)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--optimised", action="store_true", help="compile as users do, which is slower"
+    )
+
+
+def pytest_configure(config):
+    # Most of the suite's time is compilation of tiny programs, where optimisation buys nothing.
+    jax.config.update("jax_disable_most_optimizations", not config.getoption("--optimised"))
 
 
 @pytest.fixture

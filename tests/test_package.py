@@ -1,5 +1,7 @@
+import ast
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -34,3 +36,14 @@ def test_every_public_name_exists_and_is_documented(module):
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="no attribute 'levenberg'"):
         _ = bp.levenberg
+
+
+def test_underscores_follow_one_rule():
+    """A module has one only where users would see it, and a name with one stays in its file."""
+    root = Path(bp.__file__).parent
+    for path in root.rglob("*.py"):
+        if path.stem.startswith("_") and path.stem != "__init__":
+            assert path.parent in (root, root / "models", root / "plot"), path
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module != "jaxopt_bp.plot":
+                assert not [each.name for each in node.names if each.name.startswith("_")], path

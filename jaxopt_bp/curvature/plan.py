@@ -2,73 +2,53 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
-from jaxopt_bp.curvature.gram import is_large_layer
-from jaxopt_bp.curvature.layers import num_vectors
-from jaxopt_bp.curvature.layout import Layout
-from jaxopt_bp.curvature.rows import Modes
+from jaxopt_bp._checks import check_choice, check_range
+from jaxopt_bp.curvature.hardware import Hardware
+from jaxopt_bp.curvature.problem import Problem
+from jaxopt_bp.curvature.structure.gram import is_large_layer
+from jaxopt_bp.curvature.structure.jacobian import TermPlan
+from jaxopt_bp.curvature.structure.layers import num_vectors
+from jaxopt_bp.curvature.structure.layout import Layout
+from jaxopt_bp.curvature.structure.rows import Modes
 from jaxopt_bp.objectives.term import Term
 
-SOLVERS = ("auto", "cholesky", "qr", "cg")
+SOLVERS = ("auto", "cholesky", "qr", "dense", "cg")
 
 # A `custom_vjp`, as JAX traces it by default and under its flag `jax_custom_vjp3`.
 _REVERSE_ONLY = ("custom_vjp_call", "call_hi_primitive")
-# Bytes for a device that does not report its memory, as a CPU does not.
-_DEFAULT_LIMIT = 4 * 2**30
-# A CPU works fastest on chunks that stay in its cache, an accelerator on large ones.
-_CPU_CHUNK_BYTES = 4 * 2**20
-_CPU_KEPT_BYTES = 16 * 2**20
-_CPU_LEAST_ROWS = 384
-_CPU_KERNEL_ROWS = 256
-_ACCELERATOR_CHUNK_BYTES = 2**30
+_LEAST_ROWS = 384
+# Up to these sizes the dense solver's slower steps cost less than compiling another solver.
+_DENSE_PARAMETERS = 32
+_DENSE_WORK = 2 * 10**6
+# It holds J, the matrix that it factors, and Q.
+_DENSE_COPIES = 4
 # Below this many multiplications, many blocks take longer to compile than they save.
 _STRUCTURED_WORK = 10**7
 # A direct solve holds the matrix, its blocks, its factor, and the same in higher precision.
 _MATRIX_COPIES = 6
 # Exact steps are worth this many Jacobian products with conjugate gradient.
 _CG_PRODUCTS = 20000
-# A step by rough conjugate gradient costs this many products' multiplications at a Gram matrix's
-# rate, and on an accelerator the time of its many small kernels besides.
-_ROUGH_PRODUCTS = 250
-_ACCELERATOR_ROUGH_DELAY = 2e11
+# An inexact step costs this many products' multiplications at a Gram matrix's rate.
+INEXACT_PRODUCTS = 250
 # Multiplications a product may take for conjugate gradient still to be run to full accuracy.
 _CHEAP_PRODUCT = 2 * 10**7
 
 
-class TermPlan(NamedTuple):
-    """How one term's rows are handled.
-
-    Attributes:
-      keep_rows: Its Jacobian is computed once and kept, not recomputed chunk by chunk.
-      rows_fit: The rows of one example are affordable at all.
-      chunk: Examples in a chunk of Jacobian rows.
-      block: Examples in a block of residuals or of Jacobian products.
-      structured: Its share of JᵀJ is large enough to be worth many blocks.
-      modes: How it is differentiated.
-    """
-
-    keep_rows: bool
-    rows_fit: bool
-    chunk: int
-    block: int
-    structured: bool
-    modes: Modes
-
-
 class Plan(NamedTuple):
-    """How a system is solved.
+    """How a system is solved. It is hashable, and holds no array.
 
     Attributes:
-      form: "primal" (n × n), "dual" (m × m) or "cg" (no matrix).
+      form: "dense" (J itself), "primal" (n × n), "dual" (m × m) or "cg" (no matrix).
       always_qr: Factor the Jacobian itself from the first step.
       qr_fits: There is memory for that.
       exact_cg: Conjugate gradient runs to full accuracy.
       kernel_rows: Rows of the m × m matrix that are formed at once.
-      rough_cost: What a step by rough conjugate gradient costs, as a share of an exact one; None
-        unless that is far less.
+      inexact_cost: What an inexact step by conjugate gradient costs, as a share of an exact one;
+        None unless that is far less.
       terms: A plan for each term.
     """
 
@@ -77,8 +57,13 @@ class Plan(NamedTuple):
     qr_fits: bool
     exact_cg: bool
     kernel_rows: int
-    rough_cost: float | None
-    terms: list[TermPlan]
+    inexact_cost: float | None
+    terms: tuple[TermPlan, ...]
+
+    @property
+    def needs_all_rows(self) -> bool:
+        """Whether J is kept whole, on every device."""
+        return self.form in ("dense", "dual")
 
 
 class _Sizes(NamedTuple):
@@ -99,11 +84,22 @@ class _Sizes(NamedTuple):
     product: int
 
 
+def check_solver(solver: str, memory_limit: Any) -> None:
+    check_choice("solver", solver, SOLVERS)
+    if isinstance(memory_limit, jax.Array):
+        raise TypeError(
+            "memory_limit must be a Python number of bytes. "
+            "Under optax.inject_hyperparams, list 'memory_limit' in static_args."
+        )
+    check_range("memory_limit", memory_limit, 0)
+
+
 def make_plan(
-    terms: Sequence[Term], layout: Layout, solver: str, memory_limit: float | None, devices: int
+    problem: Problem, hardware: Hardware, solver: str = "auto", memory_limit: float | None = None
 ) -> Plan:
-    """The cheapest form that fits. `terms` hold one device's share of the rows."""
-    limit = default_memory_limit() if memory_limit is None else memory_limit
+    """The cheapest form that fits."""
+    terms, layout, devices = problem.terms, problem.layout, problem.devices.size
+    limit = hardware.memory_limit if memory_limit is None else memory_limit
     room = limit / layout.dtype.itemsize
     sizes = [
         _sizes(term, layout, layers) for term, layers in zip(terms, layout.layers, strict=True)
@@ -113,7 +109,9 @@ def make_plan(
     m = devices * sum(term.num_rows * term.num_outputs for term in terms)
     kernel_work, dual_rows = _dual_sizes(terms, layout)
     one_example = max(3 * size.kept + size.gram for size in sizes)
+    passing = devices * sum(t.num_rows * s.passing * (1 + t.num_outputs) for t, s in pairs)
     needs = {
+        "dense": _DENSE_COPIES * (m + n) * n + passing,
         "primal": _MATRIX_COPIES * n**2 + one_example,
         "dual": _MATRIX_COPIES * m**2 + 4 * m * dual_rows,
     }
@@ -122,12 +120,14 @@ def make_plan(
         needs["dual"] = dual_qr
     product = devices * sum(term.num_rows * size.product for term, size in pairs)
     # A factorization runs at about a third of the rate of a matrix product.
+    is_small = n <= _DENSE_PARAMETERS and m * n**2 <= _DENSE_WORK and not layout.is_network
     costs = {
+        "dense": 0 if solver == "dense" or (solver == "auto" and is_small) else math.inf,
         "primal": devices * sum(term.num_rows * size.gram_work for term, size in pairs) + n**3 / 2,
         "dual": m**2 * kernel_work + m**3 / 2 if m < n else math.inf,
         "cg": _CG_PRODUCTS * product,
     }
-    direct = [form for form in needs if costs[form] < math.inf]
+    direct = ["dense"] if solver == "dense" else [f for f in needs if costs[f] < math.inf]
     allowed = [form for form in direct if needs[form] <= room and solver != "cg"]
     if solver == "cg" or (solver == "auto" and (not allowed or m * n > _CHEAP_PRODUCT)):
         allowed.append("cg")
@@ -140,29 +140,28 @@ def make_plan(
         )
     form = min(allowed, key=lambda form: costs[form])
     spare = (room - (_MATRIX_COPIES * min(m, n) ** 2 if form != "cg" else 0)) / len(terms)
-    plans = [_plan_term(term, size, layout, form, spare, m // devices) for term, size in pairs]
+    plans = [_plan_term(*pair, layout, hardware, form, spare, m // devices) for pair in pairs]
     exact_cg = m * n <= _CHEAP_PRODUCT
-    on_cpu = jax.default_backend() == "cpu"
-    stripes = math.ceil(m / _CPU_KERNEL_ROWS) if on_cpu else 1
-    qr_fits = form == "primal" or dual_qr <= room
-    rough = (_ROUGH_PRODUCTS * product + (0 if on_cpu else _ACCELERATOR_ROUGH_DELAY)) / costs[form]
-    rough = rough if solver == "auto" and form != "cg" and not exact_cg and rough < 0.2 else None
-    return Plan(form, solver == "qr", qr_fits, exact_cg, math.ceil(m / stripes), rough, plans)
-
-
-def default_memory_limit() -> int:
-    """Half of the device's memory."""
-    statistics = jax.local_devices()[0].memory_stats() or {}
-    return statistics.get("bytes_limit", 2 * _DEFAULT_LIMIT) // 2
+    kernel_rows = math.ceil(m / max(1, math.ceil(m / hardware.kernel_rows)))
+    qr_fits = form != "dual" or dual_qr <= room
+    inexact = (INEXACT_PRODUCTS * product + hardware.launch_delay) / max(costs[form], 1)
+    pays = solver == "auto" and form != "cg" and not exact_cg and inexact < 0.2
+    inexact_cost = inexact if pays else None
+    return Plan(form, solver == "qr", qr_fits, exact_cg, kernel_rows, inexact_cost, tuple(plans))
 
 
 def _plan_term(
-    term: Term, size: _Sizes, layout: Layout, form: str, spare: float, total: int
+    term: Term,
+    size: _Sizes,
+    layout: Layout,
+    hardware: Hardware,
+    form: str,
+    spare: float,
+    total: int,
 ) -> TermPlan:
-    on_cpu = jax.default_backend() == "cpu"
     itemsize, outputs = layout.dtype.itemsize, term.num_outputs
     passing = size.passing * (1 + outputs)
-    fast = (_CPU_CHUNK_BYTES if on_cpu else _ACCELERATOR_CHUNK_BYTES) / itemsize
+    fast = hardware.chunk_bytes / itemsize
 
     def rows_at_once(numbers: int, least: int) -> int:
         # Half of the room is left for the higher precision, and half for what is kept.
@@ -171,13 +170,13 @@ def _plan_term(
         return min(term.num_rows, even if even < 256 else 32 * math.ceil(even / 32))
 
     kept = term.num_rows * size.kept
-    keep_rows = form == "dual" or (
+    keep_rows = form in ("dense", "dual") or (
         kept + term.num_rows * passing <= spare / 2
-        and (not on_cpu or kept * itemsize <= _CPU_KEPT_BYTES or term.num_rows == 1)
+        and (kept * itemsize <= hardware.kept_bytes or term.num_rows == 1)
         and (form != "cg" or term.num_rows > 1)
     )
     per_row = (size.gram if form == "primal" else 0) + (0 if keep_rows else size.kept + passing)
-    chunk = rows_at_once(max(per_row, 1), max(1, _CPU_LEAST_ROWS // math.isqrt(outputs)))
+    chunk = rows_at_once(max(per_row, 1), max(1, _LEAST_ROWS // math.isqrt(outputs)))
     at_once = term.num_rows if keep_rows else chunk
     passes = max(1, int(min(spare / 4, 64 * fast) / (at_once * size.passing)))
     modes = Modes(
@@ -186,7 +185,7 @@ def _plan_term(
     structured = (
         term.num_rows * outputs >= total / 4 and term.num_rows * size.gram_work > _STRUCTURED_WORK
     )
-    block = rows_at_once(2 * size.passing, 2 * _CPU_LEAST_ROWS)
+    block = rows_at_once(2 * size.passing, 2 * _LEAST_ROWS)
     rows_fit = keep_rows or (term.num_rows > 1 and size.kept <= spare / 2)
     return TermPlan(keep_rows, rows_fit, chunk, block, structured, modes)
 

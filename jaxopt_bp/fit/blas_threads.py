@@ -11,6 +11,8 @@ from jaxopt_bp._trees import PyTree
 
 # Larger factorizations gain more from their threads than the rest of a step loses.
 _MOST_PARAMETERS = 2000
+# Smaller ones get no threads.
+_LEAST_PARAMETERS = 33
 
 
 def quiet_blas(params: PyTree) -> contextlib.AbstractContextManager:
@@ -20,7 +22,7 @@ def quiet_blas(params: PyTree) -> contextlib.AbstractContextManager:
     XLA needs next. That is a third of the time of a small Levenberg-Marquardt step.
     """
     size = sum(leaf.size for leaf in jax.tree.leaves(params))
-    if jax.default_backend() != "cpu" or size > _MOST_PARAMETERS:
+    if jax.default_backend() != "cpu" or not _LEAST_PARAMETERS <= size <= _MOST_PARAMETERS:
         return contextlib.nullcontext()
     return _controller().limit(limits=1, user_api="blas")
 

@@ -11,9 +11,10 @@ import optax
 
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._compile import Mixed
+from jaxopt_bp._report import reports_loss
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.fit.batches import count_batches, key_data
-from jaxopt_bp.fit.job import Job, choose_optimizer, judges_itself, prepare_data
+from jaxopt_bp.fit.job import Job, choose_optimizer, prepare_data
 from jaxopt_bp.fit.parameters import split_parameters
 from jaxopt_bp.fit.result import FitResult, FitState
 from jaxopt_bp.fit.run import initial_state
@@ -48,13 +49,14 @@ def fit(
     progress: bool | None = None,
     callback: Callable[[Snapshot], Any] | None = None,
     callback_every: int | None = None,
+    assume_stationary: bool = False,
 ) -> FitResult:
     """Minimises `loss` in one compiled loop, with any Optax optimizer.
 
     By default it runs until the dtype can resolve no further descent, or for `max_steps`. It
     works under `jit`, `vmap` and sharding. Derivatives of `result.params` and `result.loss` are
-    implicit: they assume that the fit ended at a minimum, and do not depend on the start.
-    The rest of the result has zero derivatives.
+    implicit: they do not depend on the start, and are NaN unless the fit ended at a stationary
+    point. The rest of the result has zero derivatives.
 
     Args:
       loss: An objective such as `squared_error(residual)`, or any function
@@ -86,6 +88,7 @@ def fit(
       callback: Called with a `Snapshot` a few times a second; returning True ends the fit. Like
         the bar and Ctrl-C, which returns the best so far, it has no effect under `jit` or `vmap`.
       callback_every: Call it after every so many steps instead.
+      assume_stationary: Give the implicit derivatives wherever the fit ended, in place of NaN.
 
     Examples:
       >>> import jax.numpy as jnp, jaxopt_bp as bp
@@ -119,8 +122,6 @@ def fit(
     num_batches = 1
     if batch_size is not None:
         num_batches = count_batches(loss, data, _count("batch_size", batch_size))
-    if validation is not None and patience is None:
-        patience = 10 if judges_itself(method) or num_batches > 1 else 100
     job = Job(
         loss=Restricted(Mixed(loss), Mixed(set_aside), structure),
         data=data,
@@ -143,8 +144,11 @@ def fit(
     with contextlib.nullcontext() if is_traced else _mesh_of_parameters(moving):
         fresh = initial_state(method, moving, key_data(key))
         state = fresh if state is None else resumed(state, fresh)
+        if validation is not None and patience is None:
+            patience = 10 if reports_loss(state.optimizer) or num_batches > 1 else 100
+            job = job._replace(goals=job.goals._replace(patience=np.int32(patience)))
         if is_traced:
-            return fit_traced(job, state, max_steps)
+            return fit_traced(job, state, max_steps, bool(assume_stationary))
         return fit_in_segments(job, state, max_steps, progress, callback, callback_every)
 
 

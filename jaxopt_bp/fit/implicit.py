@@ -1,17 +1,20 @@
 """Derivatives of a minimum with respect to whatever the loss depends on."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.scipy.sparse.linalg import cg
 
 from jaxopt_bp._jaxprs import hoist_constants
-from jaxopt_bp._trees import PyTree, ravel_real
+from jaxopt_bp._trees import PyTree, ravel_real, rounding_unit
+from jaxopt_bp.curvature import hessian as hessians
 
 _MOST_DENSE_PARAMETERS = 2000
 _COLUMNS_AT_ONCE = 32
+# A point is stationary if Newton's step changes no parameter by more than this share.
+_NEAR = 1e-4
 
 
 def without_derivatives[T](function: Callable[[], T]) -> T:
@@ -21,17 +24,23 @@ def without_derivatives[T](function: Callable[[], T]) -> T:
 
 
 def attach_derivatives(
-    loss_fn: Callable[[PyTree], jax.Array], params: PyTree, loss: jax.Array, *, is_minimiser: bool
+    loss_fn: Callable[[PyTree], jax.Array],
+    params: PyTree,
+    loss: jax.Array,
+    *,
+    is_stationary: Any,
+    is_minimiser: bool,
 ) -> tuple[PyTree, jax.Array]:
     """Returns the minimum `params` and its `loss` unchanged, but implicitly differentiable.
 
-    Nothing of the derivative is traced unless it is asked for.
+    Unless the point `is_stationary`, Newton's step decides that, and if not the derivatives are
+    NaN. Nothing of them is traced until they are asked for.
     """
     point, unravel = ravel_real(params)
     function, constants = hoist_constants(lambda point: loss_fn(unravel(point)), point)
 
     @jax.custom_jvp
-    def minimum(point: jax.Array, loss: jax.Array, constants: list) -> tuple[jax.Array, jax.Array]:
+    def minimum(point: jax.Array, loss: jax.Array, is_stationary: Any, constants: list) -> tuple:
         return point, loss
 
     def minimum_jvp(primals: tuple, tangents: tuple) -> tuple:
@@ -40,37 +49,59 @@ def attach_derivatives(
                 "This optimizer does not minimise the loss alone, so fit cannot be differentiated. "
                 "Put the weight decay that it found in the objective, and use levenberg_marquardt."
             )
-        (point, _, constants), pushes = primals, tangents[2]
+        point, _, is_stationary, constants = primals
         # A constant with an infinite slope, such as the root of a zero, would make 0·inf.
-        varied = [i for i, push in enumerate(pushes) if not isinstance(push, SymbolicZero)]
+        varied = [i for i, each in enumerate(tangents[3]) if not isinstance(each, SymbolicZero)]
+        here, loss, fixed = jax.lax.stop_gradient((point, primals[1], constants))
 
         def implicitly(changed: dict[int, jax.Array]) -> tuple[jax.Array, jax.Array]:
             inputs = [changed.get(i, constant) for i, constant in enumerate(constants)]
-            gradient = jax.grad(lambda point: function(inputs, point))
-            root = jax.lax.custom_root(gradient, point, lambda _, root: root, _solve)
+            gradient = hessians.gradient_of(lambda point: function(inputs, point), point)
+            root = jax.lax.custom_root(gradient, point, lambda _, root: root, solve)
             return root, function(inputs, root)
 
-        pick = lambda values: ({i: values[i] for i in varied},)
-        return minimum(*primals), jax.jvp(implicitly, pick(constants), pick(pushes))[1]
+        with jax.default_matmul_precision("highest"):
+            solve, is_near = _solver(
+                lambda x: function(fixed, x), here, loss, rounding_unit(params)
+            )
+            pick = lambda values: ({i: values[i] for i in varied},)
+            changes = jax.jvp(implicitly, pick(constants), pick(tangents[3]))[1]
+        valid = jnp.where(is_stationary | is_near, 1, jnp.nan)
+        return minimum(*primals), tuple(valid.astype(each.dtype) * each for each in changes)
 
     minimum.defjvp(minimum_jvp, symbolic_zeros=True)
-    point, loss = minimum(point, loss, constants)
+    point, loss = minimum(point, loss, jnp.asarray(is_stationary), constants)
     return unravel(point), loss
 
 
-def _solve(hessian_product: Callable[[jax.Array], jax.Array], vector: jax.Array) -> jax.Array:
-    """The Hessian is singular where parameters are redundant; any solution then serves."""
-    size, eps = len(vector), float(jnp.finfo(vector.dtype).eps)
-    with jax.default_matmul_precision("highest"):
-        if size > _MOST_DENSE_PARAMETERS:
-            # On its own, `cg` cannot be transposed in its right-hand side.
-            iterate = lambda product, vector: cg(product, vector, tol=eps ** (2 / 3))[0]
-            return jax.lax.custom_linear_solve(hessian_product, vector, iterate, symmetric=True)
-        basis = jnp.eye(size, dtype=vector.dtype)
-        hessian = jax.lax.map(hessian_product, basis, batch_size=_COLUMNS_AT_ONCE)
-        diagonal = jnp.abs(jnp.diagonal(hessian))
-        scale = jnp.where(diagonal > 0, jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1)), 0)
-        inverse = jnp.linalg.pinv(
-            scale[:, None] * hessian * scale[None], rtol=10 * eps, hermitian=True
-        )
-        return scale * (inverse @ (scale * vector))
+def _solver(
+    loss_fn: hessians.Function, point: jax.Array, loss: jax.Array, eps: float
+) -> tuple[Callable, jax.Array]:
+    """The `tangent_solve` of `custom_root`, and whether `point` is near enough to stationary."""
+    gradient, product = hessians.derivatives(loss_fn, point)
+    if len(point) <= _MOST_DENSE_PARAMETERS:
+        hessian = hessians.dense_hessian(product, point, _COLUMNS_AT_ONCE)
+    else:
+        hessian = hessians.iterative_hessian(product, point, 10 * len(point))
+
+    def divide(_: Any, vector: jax.Array) -> jax.Array:
+        solution, is_found = hessian.solve(vector)
+        return jnp.where(is_found, solution, jnp.nan)
+
+    step, size = hessian.descend(gradient), hessians.sizes_of(point)
+    # A parameter whose minimum is at zero is measured by the effect that the others have.
+    effects = jnp.sqrt(jnp.abs(hessian.diagonal))
+    is_zero = (jnp.abs(point + step) <= size / 4) & (
+        effects * size <= _NEAR * jnp.max(effects * size)
+    )
+    is_short = jnp.all((jnp.abs(step) <= _NEAR * size) | is_zero)
+    is_near = is_short | (-(gradient @ step) <= 100 * eps * jnp.abs(loss))
+    # Along a direction with no curvature Newton's step is zero, whatever the slope.
+    unexplained = jnp.abs(gradient + product(step)) * size
+    is_near &= jnp.sum(unexplained) <= _NEAR * (
+        jnp.abs(loss) + jnp.sum((effects * size) ** 2) * _NEAR
+    )
+    solve = lambda product, vector: jax.lax.custom_linear_solve(
+        product, vector, divide, symmetric=True
+    )
+    return solve, is_near

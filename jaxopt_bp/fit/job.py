@@ -18,9 +18,6 @@ from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.restricted import Restricted
 from jaxopt_bp.optimizers.levenberg_marquardt import levenberg_marquardt
 
-# On their own, these report the loss and judge convergence, so the loop need compute neither.
-_SELF_JUDGING = ("levenberg_marquardt", "gauss_newton", "bayesian_regularization")
-
 
 class Job(NamedTuple):
     """The problem, the method and the stopping rules. `num_batches` is 1 for the full batch."""
@@ -54,10 +51,6 @@ class Job(NamedTuple):
             unpenalised = dataclasses.replace(self.objective, weight_decay=None)
             loss = dataclasses.replace(loss, loss=Mixed(unpenalised))
         return _one_number(loss(params, self.validation, self.args), "The loss")
-
-
-def judges_itself(optimizer: optax.GradientTransformation) -> bool:
-    return getattr(optimizer.update, "method", None) in _SELF_JUDGING
 
 
 def choose_optimizer(loss: Callable, optimizer: Any) -> optax.GradientTransformationExtraArgs:

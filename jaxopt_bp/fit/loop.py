@@ -6,15 +6,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp._batching import any_in_batch, is_mapped
+from jaxopt_bp._batching import any_in_batch, is_mapped, only_where
 from jaxopt_bp._compile import jit_arrays
-from jaxopt_bp.fit import states
 from jaxopt_bp.fit.job import Job
-from jaxopt_bp.fit.minimum import is_minimum
 from jaxopt_bp.fit.result import History
+from jaxopt_bp.fit.review import review
 from jaxopt_bp.fit.run import Run, history_entry
-from jaxopt_bp.fit.steps import evaluate, step, verdict
-from jaxopt_bp.fit.stopping import IN_DOUBT, RUNNING, total_size
+from jaxopt_bp.fit.steps import evaluate, status_of, step
+from jaxopt_bp.fit.stopping import RUNNING, TO_BE_CHECKED
 
 
 @jit_arrays
@@ -29,31 +28,20 @@ def run_segment(job: Job, run: Run, count: Any, capacity: int) -> tuple[Run, His
 def run_whole(job: Job, run: Run, max_steps: int) -> tuple[Run, History]:
     """Runs to the end without returning to Python, and gives the history, start included."""
 
+    start = run.state.params
+
     def is_unfinished(carry: tuple[Run, History]) -> jax.Array:
         return any_in_batch(_is_active(carry[0], max_steps))
 
     def advance_and_review(carry: tuple[Run, History]) -> tuple[Run, History]:
         run, history = _advance(job, *carry, -1, max_steps)
-        if run.grad is None:
+        if job.num_batches > 1:
             return run, history
-        doubts = run.status == IN_DOUBT
-        reviewed = lambda: optax.tree.where(doubts, review(job, run), run)
-        return jax.lax.cond(any_in_batch(doubts), reviewed, lambda: run), history
+        is_due = run.status == TO_BE_CHECKED
+        return only_where(is_due, lambda run: review(job, run, start), run), history
 
     history = _record(job, run, _blank_history(job, run, max_steps + 1, jnp.nan), 0)
     return jax.lax.while_loop(is_unfinished, advance_and_review, (run, history))
-
-
-@jit_arrays
-def review(job: Job, run: Run) -> Run:
-    """Decides on a run that is IN_DOUBT. Most runs never are, and need not compile this."""
-    # Any other optimizer may be sitting out a warm-up or an accumulation of gradients.
-    is_stuck = run.pace.is_refused | (run.pace.is_idle & states.searches(run.state.optimizer))
-    params = run.state.best_params if job.validation is None else run.state.params
-    at_minimum = is_minimum(job.full_loss, params, is_stuck)
-    ended = at_minimum | is_stuck | (total_size(run.grad) == 0)
-    status = verdict(job, run, ended=ended, at_minimum=at_minimum)
-    return run._replace(pace=run.pace.reprieved(), status=status, at_minimum=at_minimum)
 
 
 @jit_arrays
@@ -61,7 +49,7 @@ def finish_minibatches(job: Job, run: Run) -> Run:
     """Evaluates the last point too, which may lie between two evaluations."""
     last = evaluate(job, run)
     # Patience counts the regular evaluations alone.
-    status = verdict(job, last._replace(state=run.state))
+    status = status_of(job, last._replace(state=run.state))
     return last._replace(status=jnp.where(run.status == RUNNING, status, run.status))
 
 
@@ -70,7 +58,7 @@ def _advance(job: Job, run: Run, history: History, first: Any, last: Any) -> tup
 
     def recorded_step(carry: tuple[Run, History]) -> tuple[Run, History]:
         before, history = carry
-        # Lanes of a `vmap` that have ended are held here, since `while_loop` would do so by
+        # Elements of a `vmap` that have ended are held here, since `while_loop` would do so by
         # copying the whole history in every step.
         is_active = _is_active(before, last)
         run = optax.tree.where(is_active | ~is_mapped(is_active), step(job, before), before)

@@ -1,89 +1,287 @@
-"""Whether a point where an optimizer has come to rest is a minimum of any scalar loss."""
+"""Whether a point where an optimizer has stagnated is a minimum, judged by the true loss.
+
+Derivatives only choose where to look: back along Newton's step, and both ways along whatever has
+almost no curvature. There a minimum has walls, a saddle falls, and a plateau is open on one side.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 
-from jaxopt_bp._trees import PyTree, ravel_real, rounding_unit
+from jaxopt_bp._batching import any_in_batch
+from jaxopt_bp._trees import rounding_unit, scattered_numbers
+from jaxopt_bp.curvature import hessian as hessians
+from jaxopt_bp.curvature.hessian import Function, Hessian, sizes_of
 
-_MOST_ITERATIONS = 30
-# Where the loss curves downwards, Newton's step is too short.
-_NEWTON_SHARES = (1 / 64, 1 / 8, 1, 8, 64)
-_SADDLE_TRIALS = 8
+_MOST_DENSE_PARAMETERS = 400
+# The most single parameters that are probed, and so named.
+_MOST_NAMED = 8
+_NUM_EIGENVECTORS, _NUM_MIXTURES, _NUM_NUDGES, _NUM_FAR_POINTS = 3, 4, 4, 8
+# In tolerances: the most that a weak direction costs at the parameters' size, and a sure rise.
+_WEAK, _WALL = 1e3, 100
+# A parameter has run far if it has grown or shrunk by this factor.
+_FAR = 30
+
+_NEWTON_FRACTIONS = 4.0 ** np.arange(2, -8, -1)
+_SLOPE_FRACTIONS = 16.0 ** np.arange(-1, -7, -1)
+# Lengths inwards and outwards, where 1 takes a parameter to zero.
+_SHORT = [*4.0 ** np.arange(-6, 0), 0.5]
+_TO_ZERO = [*_SHORT, *(1 - 4.0 ** -np.array([1, 2, 3, 5, 8, 11]))]
+_LENGTHS = np.array([[*_TO_ZERO, 17 / 16, 2, 4], -np.array([*_SHORT, *4.0 ** np.arange(9)])])
 
 
-def is_minimum(loss_fn: Callable[[PyTree], jax.Array], params: PyTree, lenient: Any) -> jax.Array:
-    """Whether no trial lowers the loss by more than rounding, and the loss is not merely flat.
+class Verdict(NamedTuple):
+    """What `examine` found.
 
-    Trials go downhill, along a Newton step, which finds the floor of a narrow valley, and at
-    random among the parameters that have no gradient, which finds the way off a saddle. A method
-    that has given up deserves a `lenient` verdict: a digit less of the loss then suffices.
+    Attributes:
+      at_minimum: The point is a minimum.
+      without_effect: Coordinates that the loss does not depend on there, padded with -1.
+      lowest: The lowest point that it tried, or the point itself unless that is really lower.
     """
-    eps = rounding_unit(params)
-    point, unravel = ravel_real(params)
-    flat_loss = lambda point: loss_fn(unravel(point))
-    loss, slope = jax.value_and_grad(flat_loss)(point)
-    # Neither measure of a parameter suits all: it may be small by its units, or by chance.
-    own, unit = jnp.abs(point), jnp.maximum(jnp.abs(point), 1)
-    downhill = jnp.where(slope > 0, -1, 1).astype(point.dtype)
-    newton_step = lambda scale: _newton_step(flat_loss, point, slope, scale, eps**0.5)
-    newton = jax.lax.map(newton_step, jnp.stack([own, unit]))
-    chance = jax.random.normal(jax.random.key(0), (_SADDLE_TRIALS, len(point)), point.dtype)
 
-    def rises(steps: Any) -> jax.Array:
-        losses = jax.lax.map(lambda step: flat_loss(point + step), steps)
-        return jnp.where(jnp.isnan(losses), jnp.inf, losses - loss)
+    at_minimum: jax.Array
+    without_effect: jax.Array
+    lowest: Any
 
-    lengths = [4 * eps * own, eps ** (2 / 3) * own, *(each * unit for each in (eps**0.25, 0.1, 1))]
-    sides = jnp.stack([sign * length * downhill for length in lengths for sign in (1, -1)])
-    trials = jnp.concatenate(
+
+def no_names() -> jax.Array:
+    return jnp.full(_MOST_NAMED, -1, jnp.int32)
+
+
+class _Place(NamedTuple):
+    """A point and its loss, with how far rounding moves that and the least change that counts."""
+
+    loss_fn: Function
+    point: jax.Array
+    eps: float
+    loss: jax.Array
+    noise: jax.Array
+    tolerance: jax.Array
+
+
+class _Findings(NamedTuple):
+    """What the trials so far have shown.
+
+    Attributes:
+      falls: Some trial gained more than rounding.
+      is_lost: A parameter has run off until it has no effect.
+      without_effect: For each coordinate, whether the loss is flat along it.
+      in_valley: Likewise, for a direction that it shares with others.
+      lowest: The lowest loss, and its point.
+    """
+
+    falls: jax.Array
+    is_lost: jax.Array
+    without_effect: jax.Array
+    in_valley: jax.Array
+    lowest: tuple[jax.Array, jax.Array]
+
+    def having_tried(self, points: jax.Array, losses: jax.Array) -> "_Findings":
+        best = jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))
+        found = losses[best], points[best]
+        return self._replace(lowest=optax.tree.where(found[0] < self.lowest[0], found, self.lowest))
+
+
+def examine(
+    loss_fn: Function,
+    point: jax.Array,
+    *,
+    start: jax.Array,
+    eps: float,
+    free: jax.Array,
+    in_network: np.ndarray,
+    lenient: Any,
+    rank: Callable[[jax.Array], jax.Array] | None,
+) -> Verdict:
+    """A minimum is a point where no trial gains more than rounding, and that is no plateau.
+
+    Args:
+      loss_fn: The loss, which must ignore the coordinates that are not free.
+      point: The parameters.
+      start: Where the fit began.
+      eps: The parameters' rounding unit.
+      free: Which of them the optimizer may move.
+      in_network: Which belong to a network, where some idle units are no fault.
+      lenient: The method has given up, so a digit less of the loss suffices.
+      rank: The rank of the residuals' Jacobian at any point, if there are residuals.
+    """
+    gradient, product = hessians.derivatives(loss_fn, point)
+    if len(point) <= _MOST_DENSE_PARAMETERS:
+        hessian = hessians.dense_hessian(product, point, 1, _NUM_EIGENVECTORS)
+    else:
+        hessian = hessians.iterative_hessian(product, point, 100)
+    size = sizes_of(point)
+    effect = jnp.where(free, jnp.abs(hessian.diagonal * size) * size, jnp.inf)
+
+    place, found = _backtrack(loss_fn, point, eps, gradient, hessian, lenient)
+    found = _survey(place, hessian, effect, in_network, found)
+    if rank is not None:
+        found = _follow_valleys(rank, point, start, found)
+    is_idle = (effect + jnp.abs(gradient) * size <= eps * place.tolerance) & in_network
+    is_plateau = found.is_lost | (2 * jnp.sum(is_idle) > jnp.sum(free & in_network))
+    is_plateau &= jnp.abs(place.loss) > place.noise
+    (named,) = jnp.nonzero(found.without_effect, size=_MOST_NAMED, fill_value=-1)
+    at_minimum = ~found.falls & ~is_plateau & jnp.isfinite(place.loss)
+    return Verdict(at_minimum, named.astype(jnp.int32), found.lowest[1])
+
+
+def _backtrack(
+    loss_fn: Function,
+    point: jax.Array,
+    eps: float,
+    gradient: jax.Array,
+    hessian: Hessian,
+    lenient: Any,
+) -> tuple[_Place, _Findings]:
+    """Measures the rounding, and tries Newton's step and, for kinks, the signs of the slopes."""
+    size, column = sizes_of(point), lambda numbers: jnp.asarray(numbers, point.dtype)[:, None]
+    signs = jnp.sign(scattered_numbers((_NUM_NUDGES, len(point)), point.dtype))
+    steps = jnp.concatenate(
         [
-            downhill[None] * jnp.stack([eps**0.5 * own, eps**0.5 * unit, eps**0.25 * unit]),
-            *(share * newton for share in _NEWTON_SHARES),
-            chance * jnp.where(slope == 0, eps**0.25 * unit, 0)[None],
+            jnp.zeros_like(point)[None],
+            4 * eps * point[None] * signs,
+            column(_NEWTON_FRACTIONS) * hessian.descend(gradient)[None],
+            column(_SLOPE_FRACTIONS) * (-jnp.sign(gradient) * size)[None],
         ]
     )
-    on_sides, on_trials = jnp.split(rises(jnp.concatenate([sides, trials])), [len(sides)])
-    blurs, walls = jnp.split(on_sides.reshape(-1, 2), [2])
+    losses = jax.lax.map(loss_fn, point[None] + steps)
+    loss, unit = losses[0], rounding_unit(losses)
+    nudged = jnp.abs(losses[: 1 + _NUM_NUDGES] - loss)
+    noise = jnp.max(nudged, where=jnp.isfinite(nudged), initial=0) + unit * jnp.abs(loss)
+    digits = jnp.where(lenient, 4 * unit ** (2 / 3), 100 * unit).astype(loss.dtype)
+    tolerance = digits * jnp.abs(loss) + noise + 1e3 * jnp.finfo(loss.dtype).tiny
 
-    # Parameters are known to a few digits short of all, which excuses a short trial's gain.
-    fine, coarse = jnp.max(blurs, axis=1, where=jnp.isfinite(blurs), initial=0)
-    is_short = jnp.all(jnp.abs(trials) <= eps ** (1 / 3) * unit[None], axis=1)
-    digits = jnp.where(lenient, 4 * rounding_unit(loss) ** (2 / 3), 100 * rounding_unit(loss))
-    noise = digits * jnp.abs(loss) + jnp.where(is_short | lenient, coarse, fine)
-    is_hollow = jnp.any(jnp.all(walls > 0, axis=1)) | (loss == 0)
-    return is_hollow & jnp.all(on_trials >= -noise)
+    # A gain far beyond what the slope explains is rounding that the nudges were too short to show.
+    gains = jnp.nan_to_num(jnp.minimum(loss - losses, -2 * (steps @ gradient).astype(loss.dtype)))
+    gain, step = jnp.max(gains), steps[jnp.argmax(gains)]
+    # Near a loss of zero, even the parameters' last few digits are most of it.
+    is_short = (jnp.abs(step) <= eps ** (1 / 3) * size) | (jnp.abs(point + step) <= size / 4)
+    last_digits = jnp.sum(jnp.abs(hessian.diagonal * size) * size) * eps ** (4 / 3)
+    falls = (gain > tolerance) & ~(jnp.all(is_short) & (gain <= last_digits))
+
+    none = jnp.zeros(len(point), bool)
+    found = _Findings(falls, jnp.array(False), none, none, (loss - tolerance, point))
+    place = _Place(loss_fn, point, eps, loss, noise, tolerance)
+    return place, found.having_tried(point[None] + steps, losses)
 
 
-def _newton_step(
-    loss_fn: Callable, point: jax.Array, slope: jax.Array, scale: jax.Array, reach: float
-) -> jax.Array:
-    """Conjugate gradient on gradients a `reach` apart, as a loss may lack second derivatives."""
-    size = jnp.max(jnp.abs(scale * slope))
+def _survey(
+    place: _Place, hessian: Hessian, effect: jax.Array, in_network: np.ndarray, found: _Findings
+) -> _Findings:
+    """Probes the weakest parameters, the weakest eigenvectors, and mixtures of weak parameters."""
+    point, size, weak = place.point, sizes_of(place.point), _WEAK * place.tolerance
+    candidates = jnp.where(in_network, jnp.inf, effect)
+    weakest = jax.lax.top_k(-candidates, min(len(point), _MOST_NAMED))[1]
+    singles = jax.nn.one_hot(weakest, len(point), dtype=point.dtype) * size[None]
+    # Several parameters may have an effect only together, as the layers of a zero network do.
+    mixtures = scattered_numbers((_NUM_MIXTURES, len(point)), point.dtype)
+    mixtures *= jnp.where(effect <= weak, size, 0)[None]
+    directions = jnp.concatenate([singles, hessian.lowest, mixtures])
+    own = (hessian.diagonal * size * size)[weakest]
+    curvatures = jnp.concatenate([own, hessian.curvatures, jnp.zeros_like(mixtures[:, 0])])
 
-    def change_of_slope(direction: jax.Array) -> jax.Array:
-        length = jnp.maximum(jnp.max(jnp.abs(direction)), jnp.finfo(point.dtype).tiny ** 0.5)
-        ahead = jax.grad(loss_fn)(point + reach * scale * (direction / length))
-        return scale * (ahead - slope) / size * (length / reach)
+    # Each direction takes the parameter that it changes most to zero.
+    relative = directions / _nonzero(point)[None]
+    leading = jnp.take_along_axis(relative, jnp.argmax(jnp.abs(relative), 1)[:, None], 1)
+    directions, curvatures = -directions / leading, curvatures / leading[:, 0] / leading[:, 0]
+    wanted = jnp.concatenate(
+        [
+            candidates[weakest] <= weak,
+            curvatures[len(weakest) : -_NUM_MIXTURES] <= weak,
+            jnp.full(_NUM_MIXTURES, jnp.sum(effect <= weak) > 1),
+        ]
+    )
 
-    def iterate(carry: tuple) -> tuple:
-        count, step, residual, direction, _ = carry
-        change = change_of_slope(direction)
-        curvature, squares = jnp.sum(direction * change), jnp.sum(residual**2)
-        rate = squares / jnp.abs(curvature)
-        residual = residual - rate * change
-        step = jnp.where(jnp.isfinite(rate), step + rate * direction, step)
-        direction = residual + jnp.sum(residual**2) / squares * direction
-        return count + 1, step, residual, direction, curvature > 0
+    def probe_next(carry: tuple[jax.Array, _Findings]) -> tuple[jax.Array, _Findings]:
+        wanted, found = carry
+        index = jnp.argmax(wanted)
+        direction = jnp.where(wanted[index], directions[index], 0)
+        kind = index < len(weakest), index >= len(wanted) - _NUM_MIXTURES
+        return wanted.at[index].set(False), _probe(
+            place, direction, curvatures[index], *kind, found
+        )
 
-    def goes_on(carry: tuple) -> jax.Array:
-        count, _, residual, _, is_convex = carry
-        is_unsolved = jnp.linalg.norm(residual) > reach**2
-        return is_convex & is_unsolved & (count < min(2 * len(point), _MOST_ITERATIONS))
+    return jax.lax.while_loop(lambda carry: jnp.any(carry[0]), probe_next, (wanted, found))[1]
 
-    # JAX's `cg` promises nothing where the loss curves downwards, which matters most here.
-    downhill = -scale * slope / size
-    first = jnp.int32(0), jnp.zeros_like(point), downhill, downhill, jnp.array(True)
-    return scale * jax.lax.while_loop(goes_on, iterate, first)[1]
+
+def _probe(
+    place: _Place,
+    direction: jax.Array,
+    curvature: jax.Array,
+    is_single: jax.Array,
+    is_mixture: jax.Array,
+    found: _Findings,
+) -> _Findings:
+    """Follows the loss far both ways, and asks of a single parameter if it matters elsewhere."""
+    point, dtype, wall = place.point, place.point.dtype, _WALL * place.tolerance
+    to_wall = jnp.nan_to_num(jnp.sqrt(2 * wall / jnp.abs(curvature)), posinf=0).astype(dtype)
+    lengths = jnp.append(jnp.asarray(_LENGTHS.ravel(), dtype), jnp.stack([to_wall, -to_wall]))
+    far = jnp.where(is_single, _scattered_around(point, 3), point[None])
+    doubled = jnp.where(direction[None] != 0, 2 * far, far)
+    trials = jnp.concatenate([point[None] + lengths[:, None] * direction[None], far, doubled])
+    losses = jax.lax.map(place.loss_fn, trials)
+    changes, at_wall, before, after = jnp.split(
+        losses - place.loss, [_LENGTHS.size, len(lengths), len(lengths) + len(far)]
+    )
+    changes = changes.reshape(_LENGTHS.shape)
+
+    # Rounding grows with the parameters.
+    allowed = place.tolerance + place.noise * jnp.asarray(np.abs(_LENGTHS), changes.dtype)
+    departs = ~(jnp.abs(changes) <= allowed)
+    # Only the first departure counts: a lower basin beyond a wall takes nothing from this one.
+    first = jnp.take_along_axis(changes, jnp.argmax(departs, 1)[:, None], 1)[:, 0]
+    as_predicted = (jnp.abs(at_wall) > wall / 4) & (jnp.abs(at_wall) < 4 * wall)
+    falls = jnp.any(jnp.any(departs, 1) & (first < 0))
+    falls |= (curvature < 0) & jnp.any(as_predicted & (at_wall < 0))
+    is_flat = ~jnp.all(as_predicted & (at_wall > 0))
+
+    differs = jnp.abs(after - before) > place.eps**0.5 * jnp.abs(before + place.loss)
+    matters = jnp.any(departs[0]) | jnp.any(differs)
+    is_open = ~jnp.any(departs[1] & ~jnp.isnan(changes[1]))
+    # A width or a time constant runs off towards zero, beyond which the loss jumps.
+    jumps = ~(jnp.abs(changes[0, len(_TO_ZERO)]) <= wall)
+    has_vanished = ~jnp.any(departs[0, : len(_TO_ZERO)]) & jumps
+    is_lost = is_single & is_flat & ((is_open & matters) | has_vanished)
+    is_level = is_flat & ~jnp.any(departs[:, : len(_SHORT)])
+    is_named = is_lost | (is_level & ~is_mixture & (falls | (is_single & is_open)))
+    moved = jnp.abs(direction) > sizes_of(point) / 4
+    return found.having_tried(trials, losses)._replace(
+        falls=found.falls | falls,
+        is_lost=found.is_lost | is_lost,
+        without_effect=found.without_effect | (is_named & moved),
+        in_valley=found.in_valley | (is_flat & ~is_single & ~is_mixture & moved),
+    )
+
+
+def _follow_valleys(
+    rank: Callable[[jax.Array], jax.Array], point: jax.Array, start: jax.Array, found: _Findings
+) -> _Findings:
+    """Parameters can run off together along a curved valley, which no straight probe follows.
+
+    A redundant model has such valleys too, but its Jacobian lacks that direction everywhere.
+    """
+    growth = jnp.abs(point / jnp.where(start != 0, start, point))
+    has_run = found.in_valley & ((growth > _FAR) | (growth < 1 / _FAR))
+
+    def has_lost_rank() -> jax.Array:
+        origin = jnp.where(start != 0, start, point)
+        elsewhere = _scattered_around(origin, 1), _scattered_around(point, 3)
+        ranks = jax.lax.map(rank, jnp.concatenate([point[None], *elsewhere]))
+        return jnp.any(ranks > ranks[0] + 0.5)
+
+    lost = has_run & jax.lax.cond(any_in_batch(jnp.any(has_run)), has_lost_rank, lambda: False)
+    is_lost = found.is_lost | jnp.any(lost)
+    return found._replace(is_lost=is_lost, without_effect=found.without_effect | lost)
+
+
+def _scattered_around(point: jax.Array, decades: float) -> jax.Array:
+    exponents = decades * scattered_numbers((_NUM_FAR_POINTS, len(point)), point.dtype)
+    return _nonzero(point)[None] * 10**exponents
+
+
+def _nonzero(point: jax.Array) -> jax.Array:
+    return jnp.where(point != 0, point, 1)

@@ -10,6 +10,7 @@ import jax.core
 import numpy as np
 
 from jaxopt_bp._compile import Mixed
+from jaxopt_bp._report import read_report
 from jaxopt_bp._trees import PyTree, is_array
 
 
@@ -98,6 +99,7 @@ class FitResult:
     at_minimum: jax.Array
     history: History
     state: FitState
+    _without_effect: jax.Array
 
     @property
     def params(self) -> PyTree:
@@ -141,22 +143,34 @@ class FitResult:
         if self.history.validation is not None:
             best = np.fmin(self.state.best_score, self.history.validation[steps])
             rows.append(("validation", f"{best:.6g} at params, its lowest"))
-        if hasattr(found := self.state.optimizer, "effective_parameters"):
-            text = f"{found.effective_parameters:.1f} effective parameters, noise {found.noise:.3g}"
-            rows.append(("evidence", text))
+        if names := self._names_without_effect():
+            rows.append(("no effect", ", ".join(names)))
+        if evidence := read_report(self.state.optimizer).evidence:
+            rows.append(("evidence", "{:.1f} effective parameters, noise {:.3g}".format(*evidence)))
         return rows
+
+    def _names_without_effect(self) -> list[str]:
+        """Each as the user would index it; the two parts of a complex number share a name."""
+        places, names = np.asarray(self._without_effect), []
+        for path, leaf in jax.tree.leaves_with_path(self.state.params):
+            size = leaf.size * (1 + np.iscomplexobj(leaf))
+            for place in places[(places >= 0) & (places < size)]:
+                index = ", ".join(map(str, np.unravel_index(place % leaf.size, leaf.shape)))
+                names.append(f"params{jax.tree_util.keystr(path)}{index and f'[{index}]'}")
+            places = places - size
+        return list(dict.fromkeys(names))
 
     def _reason(self) -> str:
         floor = f"at a minimum, as closely as {self.loss.dtype} can tell"
         match Status(int(self.status)):
-            case Status.CONVERGED if (
-                hasattr(self.state.optimizer, "log_evidence") and self.at_minimum
-            ):
+            case Status.CONVERGED if self.at_minimum and read_report(self.state.optimizer).evidence:
                 return "the evidence has stopped rising"
             case Status.CONVERGED:
                 return floor if self.at_minimum else "the target loss or tolerance was met"
             case Status.STALLED if self.at_minimum:
                 return f"a success: {floor}, though short of the target loss or tolerance"
+            case Status.STALLED if names := self._names_without_effect():
+                return f"{names[0]} has lost its effect, so this is a plateau; try another start"
             case Status.STALLED:
                 return (
                     "the loss stopped falling, but this may be a plateau, a saddle or a kink; "

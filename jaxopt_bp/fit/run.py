@@ -9,11 +9,13 @@ import optax
 
 from jaxopt_bp._batching import any_in_batch
 from jaxopt_bp._compile import jit_arrays
+from jaxopt_bp._report import read_report, reports_loss
 from jaxopt_bp._trees import PyTree, rounding_unit, working_dtype
 from jaxopt_bp.fit import states
-from jaxopt_bp.fit.job import Job, judges_itself
+from jaxopt_bp.fit.job import Job
+from jaxopt_bp.fit.minimum import no_names
 from jaxopt_bp.fit.result import FitState, History
-from jaxopt_bp.fit.stopping import Pace, decide, initial_pace, total_size
+from jaxopt_bp.fit.stopping import Progress, decide, initial_progress, total_size
 from jaxopt_bp.objectives.mistakes import advising, check_plain_loss
 
 
@@ -28,9 +30,10 @@ class Run(NamedTuple):
       batch_loss: The loss on the last minibatch, or None.
       best_loss: The loss of `state.best_params`.
       steps: Steps taken in this call.
-      pace: Whether the run still gets anywhere.
-      status: A `Status`, or RUNNING or IN_DOUBT.
+      progress: Whether the run still gets anywhere.
+      status: A `Status`, or RUNNING or TO_BE_CHECKED.
       at_minimum: The run has ended at a minimum.
+      without_effect: Coordinates that the loss does not depend on there, padded with -1.
     """
 
     state: FitState
@@ -40,9 +43,10 @@ class Run(NamedTuple):
     batch_loss: Any
     best_loss: jax.Array
     steps: jax.Array
-    pace: Pace
+    progress: Progress
     status: jax.Array
     at_minimum: jax.Array
+    without_effect: jax.Array
 
 
 @jit_arrays
@@ -64,7 +68,7 @@ def start(job: Job, state: FitState) -> tuple[Run, History]:
     states.check_accumulation(state.optimizer)
     if job.num_batches > 1:
         states.check_takes_minibatches(state.optimizer)
-    if job.num_batches > 1 or judges_itself(job.optimizer):
+    if job.num_batches > 1 or reports_loss(state.optimizer):
         loss = job.full_loss(params)
     else:
         loss, grad = value_and_grad(job.full_loss, params)
@@ -83,9 +87,10 @@ def start(job: Job, state: FitState) -> tuple[Run, History]:
         batch_loss=jnp.full_like(loss, jnp.nan) if job.num_batches > 1 else None,
         best_loss=best_loss,
         steps=jnp.int32(0),
-        pace=initial_pace(loss),
+        progress=initial_progress(loss),
         status=decide(job.goals, params, loss, finite=finite),
         at_minimum=jnp.array(False),
+        without_effect=no_names(),
     )
     # A minibatch fit that was cut between two evaluations must not gain one by it.
     noted = note_best(run, state.step % job.evaluate_every == 0)
@@ -98,7 +103,7 @@ def note_best(run: Run, counts: Any = True) -> Run:
     """If this evaluation `counts`, it becomes the best one or uses up patience."""
     state, score = run.state, _score(run.state, run.loss, run.validation)
     if run.validation is None:
-        ranks_higher = (score <= state.best_score) | states.last_is_best(state.optimizer)
+        ranks_higher = (score <= state.best_score) | read_report(state.optimizer).regularized
         is_best = counts & jnp.isfinite(score) & ranks_higher
     else:
         is_best = counts & (score < state.best_score)
@@ -112,12 +117,13 @@ def note_best(run: Run, counts: Any = True) -> Run:
 
 
 def history_entry(job: Job, run: Run) -> History:
+    report = read_report(run.state.optimizer)
     return History(
         loss=run.loss,
         validation=run.validation,
         batch_loss=run.batch_loss,
-        damping=states.find_scalar(run.state.optimizer, "damping"),
-        learning_rate=states.find_scalar(run.state.optimizer, "learning_rate"),
+        damping=report.damping,
+        learning_rate=report.learning_rate,
         params=run.state.params if job.record_params else None,
     )
 

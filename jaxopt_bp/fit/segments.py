@@ -10,13 +10,15 @@ import jax
 import numpy as np
 
 from jaxopt_bp._compile import Mixed
+from jaxopt_bp._report import reports_loss
 from jaxopt_bp._trees import PyTree, is_array
 from jaxopt_bp.fit import loop
 from jaxopt_bp.fit.blas_threads import quiet_blas
-from jaxopt_bp.fit.job import Job, judges_itself, on_device
+from jaxopt_bp.fit.job import Job, on_device
 from jaxopt_bp.fit.result import FitResult, FitState, History, Status
+from jaxopt_bp.fit.review import review
 from jaxopt_bp.fit.run import Run, start
-from jaxopt_bp.fit.stopping import IN_DOUBT, RUNNING
+from jaxopt_bp.fit.stopping import RUNNING, TO_BE_CHECKED
 
 _SEGMENT_SECONDS = 0.25
 _MOST_STEPS = 2**15
@@ -55,7 +57,7 @@ def fit_in_segments(
     pieces, interrupted = [jax.tree.map(lambda entry: np.asarray(entry)[None], first)], False
     try:
         blas = (
-            quiet_blas(state.params) if judges_itself(job.optimizer) else contextlib.nullcontext()
+            quiet_blas(state.params) if reports_loss(state.optimizer) else contextlib.nullcontext()
         )
         with blas, _progress_bar(progress, max_steps) as show:
             for ahead, piece in _segments(job, run, max_steps, callback_every):
@@ -76,7 +78,7 @@ def _segments(
     """The run after each segment, with that segment's history on the host."""
     recorded = jax.tree.leaves(run.state.params) if job.record_params else []
     capacity = int(np.clip(_MOST_NUMBERS // (1 + sum(x.size for x in recorded)), 1, _MOST_STEPS))
-    steps, length = 0, 1
+    steps, length, origin = 0, 1, run.state.params
     while _host(run.status) == RUNNING and steps < max_steps:
         until_pause = pause_every - steps % pause_every if pause_every else capacity
         count = min(length, max_steps - steps, until_pause, capacity)
@@ -84,9 +86,13 @@ def _segments(
         run, history = loop.run_segment(job, run, np.int32(count), capacity)
         taken = _host(run.steps) - steps
         steps, length = steps + taken, _next_length(length, taken, time.perf_counter() - began)
-        if _host(run.status) == IN_DOUBT:
-            run = loop.review(job, run)
-        yield run, jax.tree.map(lambda x, taken=taken: np.asarray(x)[:taken].copy(), history)
+        cut = lambda count, history=history: jax.tree.map(
+            lambda x: np.asarray(x)[:count].copy(), history
+        )
+        yield run, cut(taken)
+        if _host(run.status) == TO_BE_CHECKED:
+            run = review(job, run, origin)
+            yield run, cut(0)
 
 
 def _next_length(length: int, taken: int, seconds: float) -> int:
@@ -111,12 +117,13 @@ def _result(
         if run.validation is not None:
             history.validation[_host(run.steps)] = run.validation
     status = _host(run.status)
-    if status == RUNNING:
+    if status in (RUNNING, TO_BE_CHECKED):
         status = Status.INTERRUPTED if interrupted else Status.MAX_STEPS
     place = run.loss.sharding if run.loss.committed else None
     status, history = jax.device_put((np.int32(status), history), place)
     params = Mixed(job.loss.complete(run.state.best_params))
-    return FitResult(params, run.best_loss, run.steps, status, run.at_minimum, history, state)
+    ending = run.steps, status, run.at_minimum
+    return FitResult(params, run.best_loss, *ending, history, state, run.without_effect)
 
 
 def _check_start(job: Job, run: Run) -> None:

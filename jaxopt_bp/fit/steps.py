@@ -8,19 +8,19 @@ import optax
 
 from jaxopt_bp._batching import any_in_batch
 from jaxopt_bp._contract import Hints
-from jaxopt_bp._trees import PyTree
+from jaxopt_bp._report import Report, read_report, reports_loss
+from jaxopt_bp._trees import PyTree, rounding_unit
 from jaxopt_bp.fit import states
 from jaxopt_bp.fit.batches import take_batch
-from jaxopt_bp.fit.job import Job, judges_itself
+from jaxopt_bp.fit.job import Job
+from jaxopt_bp.fit.result import Status
 from jaxopt_bp.fit.run import Run, note_best, value_and_grad
-from jaxopt_bp.fit.stopping import IN_DOUBT, RUNNING, decide, total_size
+from jaxopt_bp.fit.stopping import RUNNING, TO_BE_CHECKED, decide, total_size
 from jaxopt_bp.objectives.restricted import Restricted
 
 
 def step(job: Job, run: Run) -> Run:
-    if job.num_batches > 1:
-        return _minibatch_step(job, run)
-    return (_self_judged_step if judges_itself(job.optimizer) else _gradient_step)(job, run)
+    return (_minibatch_step if job.num_batches > 1 else _full_step)(job, run)
 
 
 def evaluate(job: Job, run: Run) -> Run:
@@ -30,40 +30,57 @@ def evaluate(job: Job, run: Run) -> Run:
     return note_best(run)
 
 
-def verdict(job: Job, run: Run, **findings: Any) -> jax.Array:
+def status_of(job: Job, run: Run, **findings: Any) -> jax.Array:
     state = run.state
-    counts = {"slow": run.pace.slow, "since_best": state.since_best}
+    counts = {"slow": run.progress.slow, "since_best": state.since_best}
     return decide(job.goals, state.params, run.loss, **counts, **findings)
 
 
-def _self_judged_step(job: Job, before: Run) -> Run:
-    run = _update(job, before, job.loss, job.data, hints=Hints(may_pause=True))
-    info = run.state.optimizer.info
-    run = run._replace(loss=jnp.where(info.accepted, info.loss.astype(run.loss.dtype), run.loss))
-    counts = info.finite & ~states.is_paused(run.state.optimizer)
-    run = _after_full_step(job, before, run, counts)
-    ended = info.stalled | run.pace.is_idle
-    status = verdict(job, run, finite=info.finite, ended=ended, at_minimum=info.at_minimum)
-    return run._replace(status=status, at_minimum=ended & info.at_minimum & info.finite)
+def _full_step(job: Job, before: Run) -> Run:
+    if before.grad is None:
+        run = _update(job, before, job.loss, job.data)
+        report = read_report(run.state.optimizer)
+        info: Any = report.info
+        is_new = info.accepted | jnp.isinf(run.loss)
+        run = run._replace(loss=jnp.where(is_new, info.loss.astype(run.loss.dtype), run.loss))
+        finite = counts = info.finite
+        findings = {}
+    else:
+        run = _update(job, before, job.loss, job.data, value=before.loss, grad=before.grad)
+        report = read_report(run.state.optimizer)
+        loss, grad = _next_value_and_grad(job, run, report)
+        run, slope = run._replace(loss=loss, grad=grad), total_size(grad)
+        finite, counts = jnp.isfinite(slope), True
+        hovers = report.searches and report.info is None
+        findings = {"slope": slope, "rejected": report.rejected, "hovers": hovers}
 
-
-def _gradient_step(job: Job, before: Run) -> Run:
-    run = _update(job, before, job.loss, job.data, value=before.loss, grad=before.grad)
-    loss, grad = _next_value_and_grad(job, run)
-    slope, rejected = total_size(grad), states.was_rejected(run.state.optimizer)
-    run = run._replace(loss=loss, grad=grad)
-    hovers = states.searches(run.state.optimizer)
-    run = _after_full_step(job, before, run, True, slope=slope, rejected=rejected, hovers=hovers)
-    status = verdict(job, run, finite=jnp.isfinite(slope))
-    return run._replace(status=jnp.where((status == RUNNING) & run.pace.in_doubt, IN_DOUBT, status))
-
-
-def _after_full_step(job: Job, before: Run, run: Run, counts: Any, **findings: Any) -> Run:
     params = run.state.params
     points = (before.state.params, before.loss), (params, run.loss)
-    pace = optax.tree.where(counts, run.pace.after(job.goals, *points, **findings), run.pace)
-    run = run._replace(validation=job.validation_loss(params), pace=pace)
-    return note_best(_count(run, counts), counts)
+    progress = run.progress.after(job.goals, *points, **findings)
+    run = run._replace(validation=job.validation_loss(params), progress=progress)
+    run = note_best(_count(run, counts), counts)
+    if report.info is not None:
+        return _after_own_test(job, run, report, finite)
+    status = status_of(job, run, finite=finite)
+    is_due = (status == RUNNING) & progress.has_stagnated
+    return run._replace(status=jnp.where(is_due, TO_BE_CHECKED, status))
+
+
+def _after_own_test(job: Job, run: Run, report: Report, finite: jax.Array) -> Run:
+    """Takes a least-squares method's word for a minimum, and has any other ending checked."""
+    info: Any = report.info
+    # A later link may have moved on from the point that the method tested.
+    stays = jnp.isclose(run.loss, info.loss, rtol=rounding_unit(run.state.params) ** 0.5, atol=0)
+    stalled = info.stalled & (stays | (run.progress.quiet > 0) | (run.grad is None))
+    at_minimum, ended = stalled & info.at_minimum & finite, stalled | run.progress.is_idle
+    status = status_of(job, run, finite=finite, ended=ended, at_minimum=at_minimum)
+    is_due = ((status == Status.STALLED) & ended & ~at_minimum) | (
+        (status == Status.NON_FINITE) & (run.steps > 0)
+    )
+    if report.restart is not None and job.validation is None:
+        is_due |= report.restart.is_overdue & (status == RUNNING) & ~report.regularized
+        is_due |= report.restart.is_second & (status != RUNNING) & ~(run.loss <= run.best_loss)
+    return run._replace(status=jnp.where(is_due, TO_BE_CHECKED, status), at_minimum=at_minimum)
 
 
 def _minibatch_step(job: Job, run: Run) -> Run:
@@ -71,12 +88,12 @@ def _minibatch_step(job: Job, run: Run) -> Run:
     loss_fn, batch = take_batch(job.loss, job.data, job.num_batches, state.key, state.step)
     on_batch = job._replace(loss=loss_fn, data=batch).full_loss
     keywords: dict[str, Any] = {}
-    if judges_itself(job.optimizer):
+    if reports_loss(state.optimizer):
         value = on_batch(state.params)
     else:
         value, grad = value_and_grad(on_batch, state.params)
         keywords.update(value=value, grad=grad)
-    if states.takes_hints(state.optimizer):
+    if read_report(state.optimizer).reads_hints:
         keywords.update(hints=Hints(minibatch=True))
     run = _update(job, run, loss_fn, batch, **keywords)
     run = _count(run._replace(batch_loss=value.astype(run.loss.dtype)), True)
@@ -86,7 +103,7 @@ def _minibatch_step(job: Job, run: Run) -> Run:
     scores = jax.lax.cond(any_in_batch(due), judged, lambda: _scores(run))
     kept = {"params": run.state.params, "optimizer": run.state.optimizer}
     run = scores._replace(state=scores.state._replace(**kept))
-    return run._replace(status=verdict(job, run, finite=jnp.isfinite(value)))
+    return run._replace(status=status_of(job, run, finite=jnp.isfinite(value)))
 
 
 def _scores(run: Run) -> Run:
@@ -107,10 +124,11 @@ def _update(job: Job, run: Run, loss_fn: Restricted, data: PyTree, **keywords: A
     return run._replace(state=state._replace(params=params, optimizer=after))
 
 
-def _next_value_and_grad(job: Job, run: Run) -> tuple[jax.Array, PyTree]:
+def _next_value_and_grad(job: Job, run: Run, report: Report) -> tuple[jax.Array, PyTree]:
     afresh = lambda: value_and_grad(job.full_loss, run.state.params)
-    stored = states.stored_value_and_grad(run.state.optimizer)
-    if stored is None or stored[0].dtype != run.loss.dtype:
+    stored = report.value_and_grad
+    is_complex = any(map(jnp.iscomplexobj, jax.tree.leaves(stored)))
+    if stored is None or stored[0].dtype != run.loss.dtype or is_complex:
         return afresh()
     return jax.lax.cond(any_in_batch(~jnp.isfinite(stored[0])), afresh, lambda: stored)
 

@@ -9,8 +9,8 @@ from jaxopt_bp._trees import PyTree, rounding_unit, working_dtype
 from jaxopt_bp.fit.result import Status
 
 RUNNING = -1
-# The optimizer has come to rest, and the loop pauses to ask whether this is a minimum.
-IN_DOUBT = -2
+# The optimizer has stagnated, and the loop pauses to ask whether this is a minimum.
+TO_BE_CHECKED = -2
 
 _SLOW_STEPS = 10
 _QUIET_STEPS = 10
@@ -26,12 +26,12 @@ class Goals(NamedTuple):
     patience: Any
 
 
-class Pace(NamedTuple):
+class Progress(NamedTuple):
     """Whether a run still gets anywhere.
 
     Attributes:
       quiet: Steps in a row that changed nothing to speak of.
-      grace: How many of those put the run in doubt.
+      patience: How many of those call for a check.
       slow: Moves in a row that changed the loss by less than the tolerance.
       rejected: Steps in a row that the optimizer rejected.
       mark: The last loss that was clearly the lowest, so that tiny gains add up.
@@ -39,7 +39,7 @@ class Pace(NamedTuple):
     """
 
     quiet: jax.Array
-    grace: jax.Array
+    patience: jax.Array
     slow: jax.Array
     rejected: jax.Array
     mark: jax.Array
@@ -53,7 +53,7 @@ class Pace(NamedTuple):
         slope: Any = jnp.inf,
         rejected: Any = False,
         hovers: bool = False,
-    ) -> "Pace":
+    ) -> "Progress":
         """`before` and `now` are parameters with their loss; `slope` is the gradient's size.
 
         A method that `hovers` may keep trying steps around a minimum, and so never be still.
@@ -73,16 +73,16 @@ class Pace(NamedTuple):
             least_slope=jnp.minimum(self.least_slope, slope),
         )
 
-    def reprieved(self) -> "Pace":
-        """A doubt that came to nothing returns later each time, so that doubts cost little."""
-        return self._replace(grace=2 * self.grace)
+    def postponed(self) -> "Progress":
+        """After each check that finds no minimum the next waits longer, so that they cost little."""
+        return self._replace(patience=2 * self.patience)
 
     @property
-    def in_doubt(self) -> jax.Array:
-        return (self.quiet >= self.grace) | self.is_refused
+    def has_stagnated(self) -> jax.Array:
+        return (self.quiet >= self.patience) | self.is_rejected
 
     @property
-    def is_refused(self) -> jax.Array:
+    def is_rejected(self) -> jax.Array:
         return self.rejected >= _REJECTIONS
 
     @property
@@ -90,9 +90,16 @@ class Pace(NamedTuple):
         return self.quiet >= _IDLE_STEPS
 
 
-def initial_pace(loss: jax.Array) -> Pace:
+def initial_progress(loss: jax.Array) -> Progress:
     zero = jnp.int32(0)
-    return Pace(zero, jnp.int32(_QUIET_STEPS), zero, zero, loss, jnp.full_like(loss, jnp.inf))
+    return Progress(zero, jnp.int32(_QUIET_STEPS), zero, zero, loss, jnp.full_like(loss, jnp.inf))
+
+
+def is_above(params: PyTree, loss: jax.Array, best: PyTree, best_loss: jax.Array) -> jax.Array:
+    """Whether a point differs from the best one by more than hovering around it would explain."""
+    share = rounding_unit(params) ** (1 / 3)
+    distance = total_size(jax.tree.map(jnp.subtract, params, best))
+    return (loss - best_loss > share * jnp.abs(best_loss)) & (distance > share * total_size(best))
 
 
 def total_size(tree: PyTree) -> jax.Array:

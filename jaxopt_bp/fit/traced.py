@@ -1,15 +1,19 @@
 """Runs a fit under `jit`, `vmap` or differentiation, as one loop."""
 
+import functools
+
 import jax
 import jax.core
 import jax.numpy as jnp
 
 from jaxopt_bp._batching import one_at_a_time
 from jaxopt_bp._compile import Mixed
-from jaxopt_bp.fit import loop, states
+from jaxopt_bp._report import read_report, reports_loss
+from jaxopt_bp.fit import loop
 from jaxopt_bp.fit.implicit import attach_derivatives, without_derivatives
-from jaxopt_bp.fit.job import Job, judges_itself
+from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.result import FitResult, FitState, History, Status
+from jaxopt_bp.fit.review import holding
 from jaxopt_bp.fit.run import Run, start
 from jaxopt_bp.fit.stopping import RUNNING
 
@@ -26,7 +30,9 @@ def is_tracing() -> bool:
         return current != get_opaque_trace_state()
 
 
-def fit_traced(job: Job, state: FitState, max_steps: int) -> FitResult:
+def fit_traced(job: Job, state: FitState, max_steps: int, assume_stationary: bool) -> FitResult:
+    start_params = state.params
+
     def whole() -> tuple[Run, History, FitState]:
         run, first = start(job, state)
         _check_history_size(first, max_steps)
@@ -44,22 +50,27 @@ def fit_traced(job: Job, state: FitState, max_steps: int) -> FitResult:
     run, history, state = without_derivatives(
         (lambda: one_at_a_time(whole)) if _is_faster_alone(job, state) else whole
     )
+    report = read_report(state.optimizer)
+    # A leaf that the optimizer froze is a constant of the loss, and does not move with the data.
+    held = functools.partial(holding, report, start_params)
+    is_minimum = run.at_minimum & (job.validation is None)
     best, loss = attach_derivatives(
-        job.full_loss,
+        lambda params: job.full_loss(held(params)),
         run.state.best_params,
         run.best_loss,
-        is_minimiser=not states.last_is_best(state.optimizer),
+        is_stationary=assume_stationary | (is_minimum & jnp.logical_not(report.regularized)),
+        is_minimiser=report.evidence is None,
     )
     status = jnp.where(run.status == RUNNING, jnp.int32(Status.MAX_STEPS), run.status)
-    params = Mixed(job.loss.complete(best))
-    return FitResult(params, loss, run.steps, status, run.at_minimum, history, state)
+    params, ending = Mixed(job.loss.complete(held(best))), (run.steps, status, run.at_minimum)
+    return FitResult(params, loss, *ending, history, state, run.without_effect)
 
 
 def _is_faster_alone(job: Job, state: FitState) -> bool:
     """A CPU factors one matrix at a time anyway, and alone a fit stays in cache and never waits."""
     size = sum(leaf.size for leaf in jax.tree.leaves(state.params))
     return (
-        jax.default_backend() == "cpu" and judges_itself(job.optimizer) and size >= _FEW_PARAMETERS
+        jax.default_backend() == "cpu" and reports_loss(state.optimizer) and size >= _FEW_PARAMETERS
     )
 
 

@@ -1,11 +1,12 @@
 """What the searches and the methods built on them report and check alike."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_bp._checks import check_count
+from jaxopt_bp._report import Report
 from jaxopt_bp._trees import PyTree, working_dtype
 
 
@@ -19,6 +20,10 @@ class SearchInfo(NamedTuple):
 
     accepted: jax.Array
     num_trials: jax.Array
+
+    def report(self, **fields: Any) -> Report:
+        """The report of a state that holds this record."""
+        return Report(searches=True, rejected=~self.accepted, accumulates=False, **fields)
 
 
 def initial_info() -> SearchInfo:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_bp._contract import Call, transformation
+from jaxopt_bp._report import Report
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.linesearch.common import (
     SearchInfo,
@@ -37,6 +38,11 @@ class ScaleByExactLinesearchState(NamedTuple):
     value: jax.Array
     grad: PyTree
     info: SearchInfo
+
+    def report(self) -> Report:
+        return self.info.report(
+            learning_rate=self.learning_rate, value_and_grad=(self.value, self.grad)
+        )
 
 
 def scale_by_exact_linesearch(*, max_trials: int = 20) -> optax.GradientTransformationExtraArgs:

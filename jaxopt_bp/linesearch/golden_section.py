@@ -9,6 +9,7 @@ import optax
 
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
+from jaxopt_bp._report import Report
 from jaxopt_bp._trees import PyTree, working_dtype
 from jaxopt_bp.linesearch.common import SearchInfo, check_budget, check_params, initial_info
 from jaxopt_bp.linesearch.derivatives import value_at
@@ -30,6 +31,9 @@ class ScaleByGoldenSectionState(NamedTuple):
     next_trial: jax.Array
     interval: jax.Array
     info: SearchInfo
+
+    def report(self) -> Report:
+        return self.info.report(learning_rate=self.learning_rate)
 
 
 def scale_by_golden_section(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_bp._contract import Call
+from jaxopt_bp._report import Report
 from jaxopt_bp._trees import PyTree, working_dtype
 from jaxopt_bp.linesearch.common import SearchInfo, initial_info
 from jaxopt_bp.linesearch.derivatives import value_at
@@ -17,6 +18,9 @@ class DescentCheckState(NamedTuple):
     """The verdict on a step from a search that may return a worse point, as Optax's do."""
 
     info: SearchInfo
+
+    def report(self) -> Report:
+        return self.info.report()
 
 
 def init_search(search: optax.GradientTransformation, params: PyTree) -> tuple:

@@ -8,6 +8,7 @@ import optax
 
 from jaxopt_bp._checks import check_choice, check_range
 from jaxopt_bp._contract import Call, transformation
+from jaxopt_bp._report import Report
 from jaxopt_bp._trees import PyTree, working_dtype
 from jaxopt_bp.linesearch.common import (
     SearchInfo,
@@ -38,6 +39,11 @@ class ScaleByWolfeLinesearchState(NamedTuple):
     value: jax.Array
     grad: PyTree
     info: SearchInfo
+
+    def report(self) -> Report:
+        return self.info.report(
+            learning_rate=self.learning_rate, value_and_grad=(self.value, self.grad)
+        )
 
 
 def scale_by_wolfe_linesearch(

@@ -25,8 +25,9 @@ ROBUST_KINDS: dict[str, Callable[[jax.Array], jax.Array]] = {
 class Squares:
     """The sum of squares."""
 
-    def value(self, z: jax.Array, example: Any) -> jax.Array:
-        return jnp.sum(z * z)
+    def value(self, z: jax.Array, example: Any, unit: Any = 1.0) -> jax.Array:
+        """The loss over unit², which must not underflow where the loss itself does."""
+        return jnp.sum(jnp.square(z / unit))
 
     def row_scale(self, z: jax.Array) -> jax.Array:
         return jnp.ones_like(z)
@@ -47,16 +48,16 @@ class Robust(Squares):
     scale: Any
     kind: str = dataclasses.field(metadata={"static": True})
 
-    def value(self, z: jax.Array, example: Any) -> jax.Array:
-        return self._of_squares(z * z)
+    def value(self, z: jax.Array, example: Any, unit: Any = 1.0) -> jax.Array:
+        scale = jnp.asarray(self.scale, z.dtype)
+        return (scale / unit) ** 2 * self._of_squares((z / scale) ** 2)
 
     def row_scale(self, z: jax.Array) -> jax.Array:
-        slope = jax.grad(self._of_squares)(z * z)
+        slope = jax.grad(self._of_squares)((z / jnp.asarray(self.scale, z.dtype)) ** 2)
         return jnp.sqrt(jnp.maximum(slope, jnp.finfo(z.dtype).tiny ** 0.5))
 
     def _of_squares(self, squares: jax.Array) -> jax.Array:
-        unit = jnp.asarray(self.scale, squares.dtype) ** 2
-        return unit * jnp.sum(ROBUST_KINDS[self.kind](squares / unit))
+        return jnp.sum(ROBUST_KINDS[self.kind](squares))
 
 
 @jax.tree_util.register_dataclass
@@ -64,12 +65,13 @@ class Robust(Squares):
 class CrossEntropy:
     """Softmax cross-entropy of logits, whose Hessian diag(p) - ppᵀ is 2BᵀB."""
 
-    def value(self, z: jax.Array, example: Any) -> jax.Array:
+    def value(self, z: jax.Array, example: Any, unit: Any = 1.0) -> jax.Array:
         label = example[1].reshape(())
         index = label.astype(jnp.int32)
         valid = (index == label) & (index >= 0) & (index < len(z))
         # A traced label cannot raise, and must not be clipped to some class.
-        return jnp.where(valid, optax.softmax_cross_entropy_with_integer_labels(z, index), jnp.nan)
+        value = optax.softmax_cross_entropy_with_integer_labels(z, index)
+        return jnp.where(valid, value / unit / unit, jnp.nan)
 
     def row_scale(self, z: jax.Array) -> jax.Array:
         return jnp.sqrt(jnp.maximum(jax.nn.softmax(z), jnp.finfo(z.dtype).tiny ** 0.5) / 2)

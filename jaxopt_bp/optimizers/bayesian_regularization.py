@@ -7,27 +7,36 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_bp._contract import Call, transformation
+from jaxopt_bp._report import Report, StepInfo
 from jaxopt_bp._trees import PyTree, is_inexact_array
-from jaxopt_bp.curvature import Problem, on_problem, place_like
+from jaxopt_bp.curvature import LinearModel, System
 from jaxopt_bp.objectives.objective import broadcast_prefix
-from jaxopt_bp.optimizers import evidence as _evidence
-from jaxopt_bp.optimizers.damped_search import Settings, search_damping
-from jaxopt_bp.optimizers.damped_state import LevenbergMarquardtState, initial_state
-from jaxopt_bp.optimizers.least_squares import Forces, StepInfo, read_forces
-from jaxopt_bp.optimizers.levenberg_marquardt import checked_options
+from jaxopt_bp.optimizers import evidence
+from jaxopt_bp.optimizers.least_squares import Regularization, on_linear_model, read_regularization
+from jaxopt_bp.optimizers.levenberg_marquardt import (
+    LevenbergMarquardtState,
+    Settings,
+    checked_options,
+    damped_update,
+    initial_state,
+    placed,
+)
 
-# Steps without a better evidence after which more fitting is overfitting.
-_PATIENCE = 30
+# More fitting is overfitting once so many steps have not raised the log evidence. That of a network
+# creeps up for hundreds of steps as spare units fade, so there a rise has to be this large.
+_PATIENCE, _LEAST_RISE = 30, 1.0
+# The fewest and the most steps without decay.
+_WARM_UP_STEPS = 8, 50
 
 
 class BayesianState(NamedTuple):
     """The state of `bayesian_regularization`.
 
     Attributes:
-      weight_decay: The λ of each leaf for the next update; 0 until the first has chosen them.
+      weight_decay: The λ of each leaf for the next update; 0 during the warm-up.
       effective_parameters: How many parameters the data determine.
       noise: The estimated standard deviation of a residual; 0 for `cross_entropy`.
-      log_evidence: The highest so far, up to a constant.
+      log_evidence: Its value when it last rose by 1, up to a constant.
       since_best: Updates since then.
       inner: The state of Levenberg-Marquardt. Its `info.loss` leaves out the weight decay.
     """
@@ -39,13 +48,17 @@ class BayesianState(NamedTuple):
     since_best: jax.Array
     inner: LevenbergMarquardtState
 
-    full_batch_only = True  # pyright: ignore[reportGeneralTypeIssues]
-    # It trades loss for simplicity, so the lowest loss is not the best point.
-    last_is_best = True  # pyright: ignore[reportGeneralTypeIssues]
-
     @property
     def info(self) -> StepInfo:
         return self.inner.info
+
+    def report(self) -> Report:
+        return self.inner.report()._replace(
+            full_batch_only=True,
+            regularized=True,
+            restart=None,
+            evidence=(self.effective_parameters, self.noise),
+        )
 
 
 def bayesian_regularization(
@@ -62,12 +75,13 @@ def bayesian_regularization(
     It stands in a chain as `levenberg_marquardt` does and takes the same keywords. It needs the
     full batch and standardised inputs, but no validation set.
 
-    Each update lowers E + Σ λ‖w‖² for the loss E, then sets λ = γ_w·E / ((m - γ)·‖w‖²). Here m
-    counts residuals, γ = tr(JᵀJ(JᵀJ + λ)⁻¹) is the effective number of parameters, and γ_w is the
-    share of the weights w. A model with several weight matrices has a λ for each and one for all
-    other leaves; any other model has a single λ. `info.stalled` tells `fit` to stop once these
-    have settled or the evidence has not risen for 30 steps. The state reports `weight_decay`,
-    `effective_parameters` and `noise`.
+    It warms up with eight or more plain steps, which find the signal and the units of the weights.
+    Each later update lowers E + Σ λ‖w‖² for the loss E, then moves λ towards γ_w·E / ((m - γ)·‖w‖²).
+    Here m counts residuals, γ = tr(JᵀJ(JᵀJ + λ)⁻¹) is the effective number of parameters, and γ_w
+    is the share of the weights w. A model with several weight matrices has a λ for each and one
+    for all other leaves; any other model has a single λ. `info.stalled` tells `fit` to stop once
+    these have settled or the evidence has all but stopped rising for 30 steps. The state reports
+    `weight_decay`, `effective_parameters` and `noise`, which are 0 during the warm-up.
 
     Args:
       mask: Which parameters decay: a pytree prefix of booleans, or a function of the parameters
@@ -122,13 +136,12 @@ def _rule(
     initial_damping: Any,
     **how: Any,
 ) -> tuple[PyTree, BayesianState]:
-    def step(problem: Problem, updates: PyTree, grad: PyTree, state: Any, *options: Any) -> Any:
-        return _step(problem, read_forces(problem, updates, grad), state, call, *options)
+    def step(model: LinearModel, updates: PyTree, grad: PyTree, state: Any, *options: Any) -> Any:
+        return _step(model, read_regularization(model, updates, grad), state, *options)
 
     operands = updates, call.grad, state, settings, _decaying_leaves(mask, params)
-    updates, state = on_problem("bayesian_regularization", step, params, call, operands, **how)
-    inner = state.inner._replace(last_step=place_like(state.inner.last_step, params))
-    return updates, state._replace(inner=inner)
+    updates, state = on_linear_model("bayesian_regularization", step, params, call, operands, **how)
+    return updates, state._replace(inner=placed(state.inner, params))
 
 
 def _decaying_leaves(mask: PyTree, params: PyTree) -> list[Any] | None:
@@ -144,42 +157,62 @@ def _decaying_leaves(mask: PyTree, params: PyTree) -> list[Any] | None:
 
 
 def _step(
-    problem: Problem,
-    forces: Forces,
+    model: LinearModel,
+    regularization: Regularization,
     state: BayesianState,
-    call: Call,
     settings: Settings,
     flags: Any,
 ) -> tuple[PyTree, BayesianState]:
-    layout = problem.layout
-    decays = forces.confine(jnp.ones_like(problem.point) if flags is None else layout.spread(flags))
-    stored, structure = jax.tree.flatten(state.weight_decay)
-    places = [i for i, leaf in enumerate(jax.tree.leaves(problem.params)) if is_inexact_array(leaf)]
-    rates = jnp.stack([stored[i] for i in places])
-    rates = jnp.where(rates > 0, rates, _evidence.first_decay(problem))
-    forces = forces.with_decay(layout.spread(list(rates)) * decays, problem.point)
-    updates, inner, system = search_damping(problem, forces, state.inner, settings, call.hints)
+    layout, problem = model.layout, model.problem
+    decaying = jnp.ones_like(model.point) if flags is None else layout.spread(flags)
+    factors = evidence.decay_factors(model, regularization.masked(decaying))
+    rates = jnp.stack(problem.floating_leaves(state.weight_decay))
+    decay = model.from_shift(layout.spread(list(rates)) * factors)
+    regularization = regularization.with_decay(decay, model.point)
 
-    # Reading `inner` also orders this factorization after the search, as `Problem.total` needs.
-    precise = inner.precise | (state.inner.precise & (state.inner.damping > 0))
-    found = _evidence.estimate(problem, forces, rates, decays, precise, system)
-    rates, settled = _evidence.next_rates(rates, found, inner)
-    by_place = dict(zip(places, rates, strict=True))
-    weight_decay = structure.unflatten([by_place.get(i, old) for i, old in enumerate(stored)])
+    def read(system: System) -> tuple[evidence.Estimates, jax.Array]:
+        scales = state.inner.scaling.squared_scales(model, system.diagonal)
+        return evidence.estimate(model, system, regularization, rates, factors), scales
+
+    updates, inner, (found, scales) = damped_update(
+        model,
+        regularization,
+        state.inner,
+        settings,
+        read=read,
+        blank=(evidence.blank_estimates(rates), decay),
+    )
+    info, is_warming_up = inner.info, ~jnp.any(rates > 0)
+    precise = inner.precise | (found.ill_conditioned & ~is_warming_up)
+    has_caught_up = info.stalled | jnp.all(inner.damping * scales < 0.01 * decay, where=factors > 0)
+    moved, settled = evidence.next_rates(rates, found, has_caught_up)
+    rates = jnp.where(is_warming_up, _rates_after_warm_up(model, inner, factors), moved)
+    weight_decay = problem.tree_of(list(rates), lambda _: jnp.zeros_like(rates[0]))
 
     # The evidence of other data, or of a run that has ended, is no yardstick.
-    is_same_data = jnp.isclose(problem.loss, state.info.loss, rtol=1e-3, atol=0)
-    rises = ~(found.log_evidence <= state.log_evidence) | ~is_same_data | state.info.stalled
+    is_same_data = jnp.isclose(model.to_loss(model.loss), state.info.loss, rtol=1e-3, atol=0)
+    rises = ~(found.log_evidence <= state.log_evidence + _LEAST_RISE * layout.is_network)
+    rises |= ~is_same_data | state.info.stalled
     best = jnp.where(rises, jnp.nan_to_num(found.log_evidence, nan=-jnp.inf), state.log_evidence)
     since_best = jnp.where(rises, 0, state.since_best + 1)
-    keep = ~inner.info.finite | (inner.retry.attempts > 0) | ~jnp.isfinite(found.effective)
-    fields = optax.tree.where(
-        keep, state[:-1], (weight_decay, found.effective, found.noise, best, since_best)
-    )
+    is_estimated = info.finite & jnp.isfinite(found.effective) & ~is_warming_up
+    findings = found.effective, found.noise, best, since_best
+    findings = optax.tree.where(is_estimated, findings, state[1:-1])
+    is_moved = is_estimated | (is_warming_up & info.finite)
+    weight_decay = optax.tree.where(is_moved, weight_decay, state.weight_decay)
 
-    has_peaked = ~keep & (since_best >= _PATIENCE)
-    info = inner.info._replace(
-        stalled=has_peaked | (inner.info.stalled & (settled | ~inner.info.finite)),
-        at_minimum=has_peaked | inner.info.at_minimum,
-    )
-    return updates, BayesianState(*fields, inner._replace(info=info))  # pyright: ignore[reportCallIssue]
+    has_ended = is_estimated & ((since_best >= _PATIENCE) | (info.stalled & settled))
+    info = info._replace(stalled=has_ended | ~info.finite, at_minimum=has_ended)
+    inner = inner._replace(solver=inner.solver._replace(precise=precise), info=info)
+    return updates, BayesianState(weight_decay, *findings, inner)  # pyright: ignore
+
+
+def _rates_after_warm_up(
+    model: LinearModel, inner: LevenbergMarquardtState, factors: jax.Array
+) -> jax.Array:
+    """Zeros, until plain steps have found the signal and the size of the weights that carry it."""
+    explained, (least, most) = evidence.explained_loss(model), _WARM_UP_STEPS
+    has_signal = (explained > model.data_loss) | (inner.count >= most)
+    has_slowed = 2 * inner.info.loss >= model.to_loss(model.loss)
+    is_over = inner.info.stalled | ((inner.count >= least) & has_signal & has_slowed)
+    return jnp.where(is_over, evidence.first_rates(model, factors, explained), 0)

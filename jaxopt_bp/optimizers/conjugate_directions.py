@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_bp._report import Report
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.linesearch.common import check_params, state_scalar
 from jaxopt_bp.linesearch.vectors import dot, size, widen, zero_unless, zeros_like
@@ -31,7 +32,8 @@ class ScaleByConjugateGradientState(NamedTuple):
     beta: jax.Array
     since_restart: jax.Array
 
-    full_batch_only = True
+    def report(self) -> Report:
+        return Report(full_batch_only=True)
 
 
 class Products(NamedTuple):

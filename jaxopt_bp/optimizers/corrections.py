@@ -1,4 +1,4 @@
-"""A damped step, corrected for the curvature of the residuals with the same factorization."""
+"""A step from one factorization: corrected for the curvature of the residuals, and shortened."""
 
 from typing import Any, NamedTuple
 
@@ -6,73 +6,109 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp.curvature import Iterate, Problem, Solver, advance_carefully
-from jaxopt_bp.optimizers.least_squares import Forces
+from jaxopt_bp.curvature import Factor, Iterate, LinearModel
+from jaxopt_bp.optimizers.least_squares import Regularization
 
 # Correcting stops once a pass adds less than this share to the gain.
-_WORTHWHILE = 0.05
+WORTHWHILE = 0.05
 
 
 class Trial(NamedTuple):
-    """A step, the loss after it, and the merit that it is judged by."""
+    """A step, the loss after it, and how much it lowers all that is descended."""
 
     step: jax.Array
     loss: jax.Array
-    merit: jax.Array
+    gain: jax.Array
 
 
-class Outcome(NamedTuple):
-    """The best trial, the uncorrected one, and whether the best is only half a step."""
+class Proposal(NamedTuple):
+    """What one factorization gave.
+
+    Attributes:
+      best: The best trial.
+      fraction: The share of the full step that the last trial took.
+      predicted: What the linear model expected of the full, uncorrected step.
+      uncorrected: What that step really gained.
+    """
 
     best: Trial
-    plain: Trial
-    halved: jax.Array
+    fraction: jax.Array
+    predicted: jax.Array
+    uncorrected: jax.Array
+
+
+class Backtracking(NamedTuple):
+    """A step is shortened by `factor`, up to `times`, until it gains more than `least_gain`."""
+
+    factor: Any
+    times: Any
+    least_gain: Any
+
+
+def evaluate(
+    model: LinearModel, regularization: Regularization, step: jax.Array
+) -> tuple[Trial, list[jax.Array]]:
+    """The trial of `step`, and the residuals after it."""
+    loss, residuals = model.evaluate(step)
+    gain = model.loss - regularization.merit(loss, step)
+    return Trial(step, loss, gain.astype(step.dtype)), residuals
 
 
 def corrected_step(
-    problem: Problem, solver: Solver, pull: jax.Array | None, forces: Forces, corrections: Any
-) -> Outcome:
-    """Advances `solver` while the merit keeps falling.
+    factor: Factor,
+    regularization: Regularization,
+    momentum: jax.Array | None,
+    corrections: Any,
+    backtracking: Backtracking,
+    rounding: jax.Array,
+    wanted: jax.Array,
+) -> Proposal:
+    """Solves, evaluates, and solves again with the true residuals while that adds to the gain.
 
-    If that finds no descent, it aims to remove only half of the residuals: the same
-    factorization serves, where a larger damping would need another.
+    A shorter step aims to remove only a fraction of the residuals, so the same factorization
+    serves. `momentum` is a linear term that the step descends, but is not judged by. Nothing more is
+    tried once the gain at stake is below `rounding`, and nothing at all unless it is `wanted`.
     """
+    model, dtype = factor.model, factor.shift.dtype
+    terms = [term for term in (regularization.linear, momentum) if term is not None]
+    linear = sum(terms[1:], terms[0]) if terms else None
+    start = factor.start(model.residuals, linear)
+    damping = factor.shift - regularization.shift(jnp.zeros_like(factor.shift))
 
-    def advance(iterate: Iterate, share: Any, is_first: Any) -> tuple[Iterate, Trial]:
-        scaled_pull = None if pull is None else share * pull
-        step, memory = advance_carefully(problem, solver, iterate, scaled_pull, is_first)
-        loss, residuals = problem.evaluate(step)
-        excess = jax.tree.map(
-            lambda new, old: new - (1 - share) * old, residuals, problem.residuals
+    def try_next(carry: tuple) -> tuple:
+        _, count, times, iterate, (best, fraction, predicted, uncorrected) = carry
+        iterate = optax.tree.where(count == 0, optax.tree.scale(fraction, start), iterate)
+        share = jnp.where(count == 0, fraction, 0)
+        step, memory = factor.advance(iterate, optax.tree.scale(fraction, linear), share)
+        trial, residuals = evaluate(model, regularization, step)
+        excess = optax.tree.add_scale(residuals, fraction - 1, model.residuals)
+
+        slope = regularization.gradient(model) - (0 if momentum is None else momentum)
+        first = jnp.sum(step * (damping * step - slope)), trial.gain
+        predicted, uncorrected = optax.tree.where(
+            (count == 0) & (times == 0), first, (predicted, uncorrected)
         )
-        return Iterate(step, excess, memory), Trial(step, loss, forces.merit(loss, step))
+        added = jnp.where(count == 0, jnp.inf, trial.gain - best.gain)
+        best = optax.tree.where(added > 0, trial, best)
+        enough = WORTHWHILE * jnp.clip(trial.gain, 0, trial.loss.astype(dtype))
 
-    start, no = solver.start(pull), jnp.array(False)
-    if isinstance(corrections, int) and corrections == 0:
-        trial = advance(start, 1, True)[1]
-        return Outcome(trial, trial, no)
-
-    def correct(carry: tuple) -> tuple:
-        _, count, iterate, (best, plain, halved) = carry
-        share = jnp.where(halved, 0.5, 1).astype(start.step.dtype)
-        iterate = optax.tree.where(count == 0, optax.tree.scale(share, start), iterate)
-        is_first = (count == 0) & ~halved
-        iterate, trial = advance(iterate, share, is_first)
-        gain = jnp.where(count == 0, jnp.inf, best.merit - trial.merit)
-        best, plain = (
-            optax.tree.where(gain > 0, trial, best),
-            optax.tree.where(is_first, trial, plain),
+        is_promising = fraction * jnp.abs(predicted) > rounding
+        corrects = (
+            is_promising & (added > enough) & jnp.isfinite(trial.gain) & (count < corrections)
         )
-        enough = _WORTHWHILE * jnp.clip(problem.loss - trial.merit, 0, trial.loss)
-        goes_on = (gain > enough) & (count < corrections)
-        halves = ~goes_on & ~halved & ~(best.merit < problem.loss) & (corrections > 0)
+        fails = ~corrects & ~(best.gain > backtracking.least_gain)
+        shortens = fails & is_promising & (times < backtracking.times)
+        fraction = jnp.where(shortens, fraction * backtracking.factor, fraction).astype(dtype)
         return (
-            goes_on | halves,
-            jnp.where(halves, 0, count + 1),
-            iterate,
-            Outcome(best, plain, halved | halves),
+            corrects | shortens,
+            jnp.where(shortens, 0, count + 1),
+            times + shortens.astype(jnp.int32),
+            Iterate(step, excess, memory),
+            Proposal(best, fraction, predicted, uncorrected),
         )
 
-    nothing = Trial(start.step, *[jnp.full_like(problem.loss, jnp.inf)] * 2)
-    carry = ~solver.pivots.failed, jnp.int32(0), start, Outcome(nothing, nothing, no)
-    return jax.lax.while_loop(lambda carry: carry[0], correct, carry)[3]
+    worst, zero = jnp.array(-jnp.inf, dtype), jnp.int32(0)
+    nothing = Proposal(Trial(start.step, model.loss, worst), jnp.ones((), dtype), -worst, worst)
+    return jax.lax.while_loop(
+        lambda carry: carry[0], try_next, (wanted, zero, zero, start, nothing)
+    )[4]

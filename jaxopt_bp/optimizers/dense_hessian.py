@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt_bp._checks import check_count
 from jaxopt_bp._trees import PyTree, ravel_real, working_dtype
+from jaxopt_bp.curvature.hessian import map_rows
 from jaxopt_bp.linesearch.vectors import size, widen
 
 _DEFAULT_MEMORY_LIMIT = 2**31
@@ -21,15 +22,9 @@ def dense_hessian(
     vector, unravel = ravel_real(widen(params))
     indices = jnp.arange(vector.size, dtype=jnp.int32)
 
-    def column(index: jax.Array) -> jax.Array:
-        unit = jnp.zeros_like(vector) + (indices == index)
-        return ravel_real(hessian_times(unravel(unit)))[0]
-
-    # Equal batches, since a remainder would be compiled as a second program.
-    batches = max(1, -(-vector.size // _COLUMNS_AT_ONCE))
-    padded = jnp.arange(batches * -(-vector.size // batches), dtype=jnp.int32)
-    columns = jax.lax.map(jax.vmap(column), padded.reshape(batches, -1))
-    hessian = columns.reshape(padded.size, vector.size)[: vector.size]
+    unit = lambda index: jnp.zeros_like(vector) + (indices == index)
+    product = lambda vector: ravel_real(hessian_times(unravel(vector)))[0]
+    hessian = map_rows(product, unit, vector.size, _COLUMNS_AT_ONCE)
     # A diagonal of the others' size leaves the matrix no worse conditioned.
     largest = jnp.max(jnp.abs(jnp.diagonal(hessian)), where=free, initial=0)
     apart = jnp.where(largest > 0, largest, 1) * jnp.eye(vector.size, dtype=vector.dtype)

@@ -1,5 +1,7 @@
 """Gauss-Newton, as a method and as a preconditioner."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,24 +10,51 @@ import optax
 
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
+from jaxopt_bp._report import Report, StepInfo
 from jaxopt_bp._trees import PyTree
-from jaxopt_bp.curvature import Problem, check_solver, on_problem, solve_once
+from jaxopt_bp.curvature import (
+    LinearModel,
+    SolverState,
+    System,
+    check_solver,
+    initial_solver_state,
+    retry,
+)
+from jaxopt_bp.optimizers import convergence
+from jaxopt_bp.optimizers.corrections import Trial, evaluate
 from jaxopt_bp.optimizers.least_squares import (
-    StepInfo,
-    gauge,
+    FORMAT_VERSION,
+    Regularization,
     initial_info,
-    is_finite,
-    read_forces,
+    on_linear_model,
+    read_regularization,
+    unmoved_info,
 )
 
-_MOST_HALVINGS = 40
+_MOST_HALVINGS = 60
 
 
 class GaussNewtonState(NamedTuple):
-    """The state of `gauss_newton`: the share of the full step last tried, and what it found."""
+    """The state of `gauss_newton`.
 
+    Attributes:
+      version: The checkpoint format.
+      learning_rate: The share of the full step that was last tried.
+      info: What the last update found.
+    """
+
+    version: jax.Array
     learning_rate: jax.Array
     info: StepInfo
+
+    def report(self) -> Report:
+        return Report(
+            searches=True,
+            rejected=~self.info.accepted,
+            learning_rate=self.learning_rate,
+            regularized=self.info.regularized,
+            info=self.info,
+        )
 
 
 def gauss_newton(
@@ -38,8 +67,9 @@ def gauss_newton(
     Under `optax.inject_hyperparams`, a `memory_limit` belongs in `static_args`.
 
     Args:
-      safeguard: Halve the step until the loss falls. If it never does, the update is zero and
-        `state.info.accepted` is False. Without this, any step with a finite loss is taken.
+      safeguard: Halve the step until the loss falls, and then try three slightly damped ones. If
+        it never does, the update is zero and `state.info.accepted` is False. Without this, any
+        step with a finite loss is taken.
       solver: As in `levenberg_marquardt`.
       memory_limit: As in `levenberg_marquardt`.
 
@@ -92,56 +122,115 @@ def scale_by_gauss_newton(
 
 def _init(params: PyTree, **_: Any) -> GaussNewtonState:
     info = initial_info(params)
-    return GaussNewtonState(jnp.ones_like(info.loss), info)
+    return GaussNewtonState(jnp.int32(FORMAT_VERSION), jnp.ones_like(info.loss), info)
 
 
 def _init_nothing(params: PyTree, **_: Any) -> optax.EmptyState:
     return optax.EmptyState()
 
 
+class _Search(NamedTuple):
+    """The first check of the convergence test is the plain step, and the others are fallbacks."""
+
+    course: convergence.Course
+    solver: SolverState
+    best: Any
+    trials: Any = None
+    rate: Any = None
+
+
 def _rule(
     updates: PyTree, state: Any, params: PyTree, call: Call, *, safeguard: Any, **how: Any
 ) -> tuple[PyTree, GaussNewtonState]:
-    return on_problem("gauss_newton", _step, params, call, (updates, call.grad, safeguard), **how)
+    operands = updates, call.grad, safeguard
+    return on_linear_model("gauss_newton", _step, params, call, operands, **how)
 
 
-def _step(problem: Problem, updates: PyTree, grad: PyTree, safeguard: Any) -> tuple[PyTree, Any]:
-    forces = read_forces(problem, updates, grad)
-    direction, diagonal = solve_once(problem, forces.decay, 0.0, forces.pull)
-    direction, finite = forces.confine(direction), is_finite(problem, forces)
-    slope = -2 * (forces.gradient(problem) @ direction)
-    noise, at_minimum, _ = gauge(problem, forces, diagonal)
+def _step(model: LinearModel, updates: PyTree, grad: PyTree, safeguard: Any) -> tuple[PyTree, Any]:
+    regularization = read_regularization(model, updates, grad)
+    is_taken = lambda gain: jnp.isfinite(gain) & ((gain > 0) | jnp.logical_not(safeguard))
 
-    def halve(carry: tuple) -> tuple:
-        attempts, rate, _, _ = carry
-        loss, _ = problem.evaluate(rate / 2 * direction)
-        falls = forces.merit(loss, rate / 2 * direction) < problem.loss
-        return (
-            attempts + 1,
-            rate / 2,
-            loss,
-            jnp.isfinite(loss) & (falls | jnp.logical_not(safeguard)),
+    def attempt(system: System, search: _Search) -> _Search:
+        test, check = (
+            convergence.ConvergenceTest(model, regularization, system),
+            search.course.phase,
         )
+        shift = regularization.shift(system.supported(test.damping(check)))
+        factor = system.factor(shift, regularization.free)
+        direction = factor.solve(model.residuals, regularization.linear)
+        predicted = -(regularization.gradient(model) @ direction)
+        usable = convergence.is_usable(factor.pivots, check)
+        usable &= system.precise | ~factor.pivots.ill_conditioned
 
-    def goes_on(carry: tuple) -> jax.Array:
-        attempts, rate, _, accepted = carry
-        promising = (attempts == 0) | (rate * slope > noise)
-        return finite & ~accepted & promising & (attempts < _MOST_HALVINGS)
+        def halve(carry: tuple) -> tuple:
+            count, rate = carry[0] + 1, carry[1] / 2
+            return count, rate, evaluate(model, regularization, rate * direction)[0]
 
-    start = jnp.int32(0), jnp.array(2, direction.dtype), problem.loss, jnp.array(False)
-    attempts, rate, loss, accepted = jax.lax.while_loop(goes_on, halve, start)
-    accepted &= jnp.all(jnp.isfinite(direction))
-    loss = jnp.nan_to_num(jnp.where(accepted, loss, problem.loss), nan=jnp.inf, posinf=jnp.inf)
-    info = StepInfo(loss.astype(rate.dtype), accepted, attempts, ~accepted, at_minimum, finite)
-    return problem.to_tree(jnp.where(accepted, rate * direction, 0)), GaussNewtonState(rate, info)
+        def goes_on(carry: tuple) -> jax.Array:
+            count, rate, trial = carry
+            is_promising = (count == 0) | (rate * predicted > test.rounding)
+            return usable & ~is_taken(trial.gain) & is_promising & (count < _MOST_HALVINGS)
+
+        untried = search.best._replace(gain=jnp.full_like(predicted, jnp.nan))
+        count, rate, trial = jax.lax.while_loop(
+            goes_on, halve, (jnp.int32(0), jnp.full_like(predicted, 2), untried)
+        )
+        change = jnp.where(is_taken(trial.gain), jnp.abs(trial.gain), 0)
+        best = optax.tree.where(change > jnp.abs(search.best.gain), trial, search.best)
+        course, solver = test.after(search.course, search.solver, factor.pivots, predicted, change)
+        return _Search(course, solver, best, search.trials + count, jnp.minimum(rate, 1))
+
+    info, one = unmoved_info(model, regularization), jnp.ones((), model.layout.dtype)
+    unmoved = Trial(jnp.zeros_like(model.point), model.loss, 0 * one)
+    search = _Search(
+        convergence.begin(0, info.finite),
+        initial_solver_state(one.dtype),
+        unmoved,
+        jnp.int32(0),
+        one,
+    )
+    search = _repeat(model, attempt, search)
+    info = convergence.concluded(info, model, search.best, search.trials, search.course)
+    return model.to_step(search.best.step), GaussNewtonState(
+        jnp.int32(FORMAT_VERSION), search.rate, info
+    )
+
+
+def _repeat(model: LinearModel, attempt: Callable, search: _Search) -> _Search:
+    attempts_on = lambda system: functools.partial(attempt, system)
+    return retry(model, attempts_on, lambda search: search.course.goes_on, search)
 
 
 def _precondition(
     updates: PyTree, state: Any, params: PyTree, call: Call, *, damping: Any, **how: Any
 ) -> tuple[PyTree, optax.EmptyState]:
-    def solve(problem: Problem, updates: PyTree, damping: Any) -> tuple[PyTree, Any]:
-        pull = problem.to_vector(updates) / 2
-        step, _ = solve_once(problem.without_residuals(), problem.decay, damping, pull)
-        return problem.to_tree(-step), optax.EmptyState()
+    operands = updates, damping
+    return on_linear_model("scale_by_gauss_newton", _divide, params, call, operands, **how)
 
-    return on_problem("scale_by_gauss_newton", solve, params, call, (updates, damping), **how)
+
+def _divide(model: LinearModel, updates: PyTree, damping: Any) -> tuple[PyTree, optax.EmptyState]:
+    dtype = model.layout.dtype
+    given = model.from_shift(jnp.real(damping).astype(dtype))
+    given = given if model.decay is None else given + model.decay
+    nothing = optax.tree.zeros_like(model.residuals)
+
+    def attempt(system: System, search: _Search) -> _Search:
+        check = search.course.phase
+        least = convergence.ConvergenceTest(model, Regularization(None, None), system).damping(
+            check
+        )
+        shift = jnp.maximum(given, system.supported(least))
+        factor = system.factor(shift)
+        repeats = factor.pivots.ill_conditioned & jnp.logical_not(system.precise)
+        usable = convergence.is_usable(factor.pivots, check)
+        if model.plan.form in ("dual", "cg"):
+            # No pivot of these forms reveals that the step divides rounding errors by the shift.
+            usable &= jnp.all(shift >= float(jnp.finfo(dtype).eps) * system.diagonal)
+        phase = jnp.where(repeats, check, jnp.where(usable | (check > 0), convergence.MOVES_ON, 1))
+        solver = search.solver._replace(precise=search.solver.precise | repeats)
+        step = factor.solve(nothing, model.from_gradient(updates))
+        return _Search(search.course._replace(phase=phase), solver, step)
+
+    course = convergence.begin(0, jnp.array(True))
+    search = _Search(course, initial_solver_state(dtype), jnp.zeros_like(model.point))
+    return model.to_step(-_repeat(model, attempt, search).best), optax.EmptyState()

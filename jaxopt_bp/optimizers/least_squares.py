@@ -1,134 +1,146 @@
-"""What Gauss-Newton, Levenberg-Marquardt and Bayesian regularisation share."""
+"""From Optax's call to a linear model, for Gauss-Newton, LM and Bayesian regularisation."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxopt_bp._trees import PyTree, rounding_unit, working_dtype
-from jaxopt_bp.curvature import Problem, minima_and_sums
+from jaxopt_bp._contract import Call
+from jaxopt_bp._report import StepInfo
+from jaxopt_bp._trees import PyTree, working_dtype
+from jaxopt_bp.curvature import LinearModel, bind, current_hardware, linearize, make_plan
+from jaxopt_bp.curvature.sharding import Devices, on_devices, place_like
+from jaxopt_bp.objectives.restricted import find_objective
+from jaxopt_bp.optimizers.frozen import free_leaves
+
+# The checkpoint format that these methods' states follow.
+FORMAT_VERSION = 2
 
 
-class StepInfo(NamedTuple):
-    """What the last update found.
-
-    Attributes:
-      loss: The loss after the update, on the data that it was given. Infinite before the first.
-      accepted: A step lowered the loss. If not, the update was zero.
-      attempts: How many steps were tried.
-      stalled: No step can lower the loss by more than its rounding error.
-      at_minimum: The gradient is zero as far as the dtype can tell, and not merely because most
-        parameters have no effect.
-      finite: The loss and its gradient were finite.
-    """
-
-    loss: jax.Array
-    accepted: jax.Array
-    attempts: jax.Array
-    stalled: jax.Array
-    at_minimum: jax.Array
-    finite: jax.Array
-
-
-def initial_info(params: PyTree) -> StepInfo:
-    loss = jnp.array(jnp.inf, working_dtype(params))
-    flag = lambda value: jnp.array(value, bool)
-    return StepInfo(loss, flag(True), jnp.int32(0), flag(False), flag(False), flag(True))
-
-
-class Forces(NamedTuple):
-    """What acts on the parameters besides the residuals. Each may be None.
+class Regularization(NamedTuple):
+    """What a step descends besides the residuals, in a model's units. Each may be None.
 
     Attributes:
-      decay: Weight decay, for the diagonal of the system. Enormous where a leaf is frozen.
-      pull: Half the gradient of the weight decay, and of what earlier links of a chain added.
-      push: `push(step)` is the change in everything that is descended besides the loss.
-      free: False where an earlier link zeroed a leaf's whole gradient, as `optax.freeze` does.
+      curvature: Its term on the diagonal of the system.
+      linear: Half its gradient.
+      outside: `outside(step)` is the change in the part of it that the loss leaves out.
+      free: False at coordinates that an earlier link froze.
+      is_outside: Whether that part is there at all.
     """
 
-    decay: Any
-    pull: Any
-    push: Any
-    free: Any
+    curvature: Any
+    linear: Any
+    outside: Any = None
+    free: Any = None
+    is_outside: Any = False
 
-    def gradient(self, problem: Problem) -> jax.Array:
+    def shift(self, damping: jax.Array) -> jax.Array:
+        return _plus(self.curvature, damping)
+
+    def gradient(self, model: LinearModel) -> jax.Array:
         """Half the gradient that the step descends."""
-        return self.confine(problem.gradient if self.pull is None else problem.gradient + self.pull)
+        return self.masked(_plus(self.linear, model.gradient))
 
     def merit(self, loss: jax.Array, step: jax.Array) -> jax.Array:
         """What a step with this loss is judged by."""
-        return loss if self.push is None else loss + (self.push(step)).astype(loss.dtype)
+        return loss if self.outside is None else loss + self.outside(step).astype(loss.dtype)
 
-    def with_decay(self, decay: jax.Array, point: jax.Array) -> "Forces":
+    def with_decay(self, decay: jax.Array, point: jax.Array) -> "Regularization":
         """Adds weight decay that is no part of the loss."""
-        plus = lambda old, new: new if old is None else old + new
         return self._replace(
-            decay=plus(self.decay, decay),
-            pull=plus(self.pull, decay * point),
-            push=lambda step: self.merit(decay @ (step * (2 * point + step)), step),
+            curvature=_plus(self.curvature, decay),
+            linear=_plus(self.linear, decay * point),
+            outside=lambda step: self.merit(decay @ (step * (2 * point + step)), step),
+            is_outside=True,
         )
 
-    def confine(self, vector: jax.Array) -> jax.Array:
+    def masked(self, vector: jax.Array) -> jax.Array:
         return vector if self.free is None else jnp.where(self.free, vector, 0)
 
 
-def read_forces(problem: Problem, updates: PyTree, grad: PyTree) -> Forces:
-    """Lets earlier links act: the step descends the loss plus (updates - grad)·step."""
-    decay = problem.decay
-    pull = None if decay is None else decay * problem.point
+def on_linear_model[S](
+    method: str,
+    body: Callable[..., tuple[PyTree, S]],
+    params: PyTree,
+    call: Call,
+    operands: tuple,
+    *,
+    solver: str,
+    memory_limit: float | None,
+) -> tuple[PyTree, S]:
+    """Runs `body(model, *operands)`, which returns updates and a state, on every device."""
+    objective, _, bound = find_objective(method, call.value_fn)
+    keywords = bound | {key: value for key, value in call.keywords.items() if value is not None}
+
+    def run(params: PyTree, data: PyTree, shared: Any, devices: Devices) -> tuple[PyTree, S]:
+        call, args, operands = shared
+        objective, fill_in, _ = find_objective(method, call.value_fn)
+        problem = bind(objective, params, data, args, lambda p: fill_in(call.complete(p)), devices)
+        plan = make_plan(problem, current_hardware(), solver, memory_limit)
+        return body(linearize(problem, plan), *operands)
+
+    shared = call._replace(keywords={}, grad=None), keywords.get("args"), operands
+    updates, state = on_devices(run, objective, params, keywords.get("data"), shared)
+    return place_like(updates, params), state
+
+
+def read_regularization(model: LinearModel, updates: PyTree, grad: PyTree) -> Regularization:
+    """The objective's weight decay, and (updates - grad)·step for what earlier links added."""
+    layout, point, decay = model.layout, model.point, model.decay
+    own = Regularization(decay, None if decay is None else decay * point)
     if grad is None or updates is None:
-        return Forces(decay, pull, None, None)
-    layout, point = problem.layout, problem.point
-    incoming, original = problem.to_vector(updates), problem.to_vector(grad)
-    tilt = jnp.where(incoming != original, (incoming - original) / 2, 0)
-    measures = [jnp.abs(incoming), jnp.abs(original), tilt * point, tilt**2, point**2]
-    new, old, overlap, tilt_square, point_square = jax.vmap(layout.leaf_sums)(jnp.stack(measures))
-    # A leaf whose gradient is zero anyway cannot be told from a frozen one, and stays free.
-    free = layout.spread(list((new != 0) | (old == 0))) > 0
-    tilt = jnp.where(free, tilt, 0)
-    # A tilt along the parameters is weight decay, and without its curvature the steps diverge.
-    slope = overlap / point_square
-    stiffness = layout.spread(list(jnp.where(overlap > 0, slope**2 * overlap / tilt_square, 0)))
-    stiffness = jnp.where(free & jnp.isfinite(stiffness), stiffness, 0)
-    immovable = float(jnp.finfo(tilt.dtype).max) ** 0.75
-    decay = jnp.where(free, stiffness if decay is None else decay + stiffness, immovable)
-    push = lambda step: step @ (2 * tilt + stiffness * step)
-    return Forces(decay, tilt if pull is None else pull + tilt, push, free)
+        return own
+    flags = model.problem.floating_leaves(free_leaves(model.problem.params, updates, grad))
+    free = layout.spread(flags) > 0
+    incoming, original = model.from_gradient(updates), model.from_gradient(grad)
+    added = jnp.where(free & (incoming != original), incoming - original, 0)
 
-
-class Gauge(NamedTuple):
-    """What the gradient and the diagonal of JᵀJ say about a point, whatever the units.
-
-    Attributes:
-      noise: About how far rounding moves the loss.
-      at_minimum: No single parameter can gain much more than that.
-      least_curvature: The smallest positive entry of the diagonal.
-    """
-
-    noise: jax.Array
-    at_minimum: jax.Array
-    least_curvature: jax.Array
-
-
-def gauge(problem: Problem, forces: Forces, diagonal: jax.Array) -> Gauge:
-    eps, loss = rounding_unit(problem.layout.leaves), jnp.abs(problem.loss).astype(diagonal.dtype)
-    curvature = diagonal if forces.decay is None else diagonal + forces.decay
-    gains = (
-        forces.gradient(problem) * jax.lax.rsqrt(jnp.where(curvature > 0, curvature, jnp.inf))
-    ) ** 2
-    # Saturated units, or all-zero weights, flatten the loss far from any minimum.
-    is_dead = curvature * jnp.maximum(problem.point**2, 1) <= eps**2 * loss
-    (least, loss_change), (reach, dead) = minima_and_sums(
-        [jnp.where(diagonal > 0, diagonal, jnp.inf), -gains],
-        [diagonal * problem.point**2, is_dead.astype(diagonal.dtype)],
+    # What is added along the parameters is weight decay, and without its curvature steps diverge.
+    size = point / model.column_unit
+    slope = added * model.column_unit
+    overlap, slopes, sizes = jax.vmap(layout.leaf_sums)(
+        jnp.stack([slope * size, slope**2, size**2])
     )
-    blur = eps * jnp.sqrt(reach)  # How far rounding the parameters moves the residuals.
-    noise = (eps * loss + jnp.sqrt(loss / float(sum(problem.lengths))) * blur) / 2
-    is_level = -loss_change <= eps ** (2 / 3) * loss + 10 * jnp.sqrt(loss) * blur + (10 * blur) ** 2
-    is_flat = (2 * dead > diagonal.size) & (loss > (10 * blur) ** 2)
-    return Gauge(noise, is_level & ~is_flat, least)
+    rates = (overlap / sizes) * (overlap / sizes * overlap / slopes)
+    curvature = model.from_shift(layout.spread(list(jnp.where(rates > 0, rates, 0))))
+    return Regularization(
+        curvature=_plus(own.curvature, curvature),
+        linear=_plus(own.linear, added),
+        outside=lambda step: step @ (2 * added + curvature * step),
+        free=free,
+        is_outside=jnp.any(added != 0),
+    )
 
 
-def is_finite(problem: Problem, forces: Forces) -> jax.Array:
-    _, (total,) = minima_and_sums([], [forces.gradient(problem)])
-    return jnp.isfinite(problem.loss) & jnp.isfinite(total)
+def initial_info(params: PyTree) -> StepInfo:
+    yes, no = lambda *_: jnp.array(True), lambda: jnp.array(False)
+    loss = jnp.array(jnp.inf, working_dtype(params))
+    return StepInfo(loss, yes(), jnp.int32(0), no(), no(), yes(), no(), jax.tree.map(yes, params))
+
+
+def unmoved_info(model: LinearModel, regularization: Regularization) -> StepInfo:
+    """The findings before any step is tried."""
+    layout, no = model.layout, jnp.array(False)
+    free = [jnp.array(True)] * len(layout.leaves)
+    if regularization.free is not None:
+        free = list(layout.leaf_sums(~regularization.free) == 0)
+    finite = jnp.isfinite(model.loss) & jnp.isfinite(jnp.sum(regularization.gradient(model)))
+    return StepInfo(
+        loss=jnp.where(jnp.isnan(model.loss), jnp.inf, reported_loss(model, model.loss)),
+        accepted=no,
+        attempts=jnp.int32(0),
+        stalled=~finite,
+        at_minimum=no,
+        finite=finite,
+        regularized=jnp.asarray(regularization.is_outside),
+        free=model.problem.tree_of(free, lambda _: jnp.array(True)),
+    )
+
+
+def reported_loss(model: LinearModel, loss: jax.Array) -> jax.Array:
+    return model.to_loss(loss).astype(model.layout.dtype)
+
+
+def _plus(optional: Any, vector: jax.Array) -> jax.Array:
+    return vector if optional is None else optional + vector

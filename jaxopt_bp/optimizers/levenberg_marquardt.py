@@ -1,17 +1,99 @@
-"""Levenberg-Marquardt."""
+"""Levenberg-Marquardt: propose a step, evaluate it, accept or reject it, test for the end."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import optax
 
 from jaxopt_bp._checks import check_choice, check_count, check_range
 from jaxopt_bp._contract import Call, transformation
-from jaxopt_bp._trees import PyTree, is_array
-from jaxopt_bp.curvature import Problem, check_solver, on_problem, place_like
-from jaxopt_bp.optimizers.damped_search import Settings, damped_update
-from jaxopt_bp.optimizers.damped_state import LevenbergMarquardtState, initial_state
-from jaxopt_bp.optimizers.damping import SCHEDULES
-from jaxopt_bp.optimizers.least_squares import read_forces
+from jaxopt_bp._report import Report, Restart, StepInfo
+from jaxopt_bp._trees import PyTree, is_array, working_dtype
+from jaxopt_bp.curvature import (
+    LinearModel,
+    Pivots,
+    SolverState,
+    System,
+    check_solver,
+    initial_solver_state,
+    retry,
+)
+from jaxopt_bp.curvature.sharding import place_like
+from jaxopt_bp.linesearch.vectors import zeros_like
+from jaxopt_bp.optimizers import convergence
+from jaxopt_bp.optimizers import damping as rules
+from jaxopt_bp.optimizers.corrections import Backtracking, Proposal, Trial, corrected_step
+from jaxopt_bp.optimizers.least_squares import (
+    FORMAT_VERSION,
+    Regularization,
+    initial_info,
+    on_linear_model,
+    read_regularization,
+    unmoved_info,
+)
+
+# The share of the last step that the damping draws the next one towards.
+MOMENTUM = 0.5
+# How often a step is halved before the damping is raised.
+HALVINGS = 1
+# Near the rounding floor a prediction includes this many rounding errors that no step can remove.
+NOISE_ALLOWANCE = 100
+# So few parameters need this many steps only in a valley that another scaling may avoid.
+_FEW_PARAMETERS, ATTEMPT_STEPS = 12, 300
+
+
+class LevenbergMarquardtState(NamedTuple):
+    """The state of `levenberg_marquardt`.
+
+    Attributes:
+      version: The checkpoint format.
+      count: Updates made.
+      damping: The μ that the next update tries first; 0 until an update has chosen one.
+      last_step: The last update, part of which the next step carries over.
+      scaling: What the scales D are made from.
+      solver: How the next system is formed.
+      info: What the last update found, among it `loss` and `accepted`.
+    """
+
+    version: jax.Array
+    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    damping: jax.Array
+    last_step: PyTree
+    scaling: rules.Scaling
+    solver: SolverState
+    info: StepInfo
+
+    @property
+    def precise(self) -> jax.Array:
+        """Whether the precise factorization is on."""
+        return self.solver.precise
+
+    def report(self) -> Report:
+        stage, info = self.scaling.stage, self.info
+        is_first, is_second = stage == rules.FIRST_ATTEMPT, stage == rules.SECOND_ATTEMPT
+        is_overdue = (is_first | is_second) & (self.count >= ATTEMPT_STEPS * (1 + stage))
+        is_overdue &= len(self.scaling.columns) <= _FEW_PARAMETERS
+        restart = Restart(
+            stage != rules.IDENTITY, is_first, is_second, is_overdue, self.scaling.start, _reset
+        )
+        return Report(
+            searches=True,
+            rejected=~info.accepted,
+            damping=self.damping,
+            reads_hints=True,
+            regularized=info.regularized,
+            info=info,
+            restart=restart,
+        )
+
+
+class Settings(NamedTuple):
+    schedule: str
+    factor: Any
+    corrections: Any
+    max_attempts: Any
 
 
 def levenberg_marquardt(
@@ -32,9 +114,17 @@ def levenberg_marquardt(
     gradient; links before it act through the difference between their output and `grad=`, and
     without that keyword the incoming updates are not read.
 
-    It solves (JᵀJ + μI)·d = -Jᵀr for the residuals r and their Jacobian J, corrects d for the
-    curvature of r, and retries with a larger μ until the loss falls. If no attempt succeeds the
-    update is zero and `state.info.accepted` is False.
+    An update solves (JᵀJ + μD²)·d = -Jᵀr + μD²·s/2 for the residuals r, their Jacobian J and the
+    last step s. It corrects d for the curvature of r, and halves it once if the loss does not
+    fall. If it still does not, μ grows by 2, 4, 8, ... and the solve is repeated. After a gain μ
+    is multiplied by 0.1 to 2, by how well that was predicted. If no attempt succeeds the update is
+    zero and `state.info.accepted` is False.
+
+    The diagonal D is 1 for a network's weights. For other parameters it follows their sizes and
+    the columns of J, so that their units do not matter. Once the predicted gain is below the
+    rounding of the loss, nearly undamped steps are tried, and if those gain nothing either
+    `state.info.stalled` is True. On a large problem the first steps are inexact, and on long data
+    JᵀJ comes from a sample of the rows; the gradient and that last test always take them all.
 
     `update` needs `params` and `value_fn`, an objective from `squared_error`, `robust_error` or
     `cross_entropy`, with its `data` and `args`. Under `optax.inject_hyperparams`, a
@@ -42,14 +132,15 @@ def levenberg_marquardt(
 
     Args:
       damping: "gain_ratio" follows how well the last step was predicted (Nielsen). "marquardt"
-        divides μ by `damping_factor` after a success and multiplies it after a failure.
-      initial_damping: The first μ. By default 1e-3·max diag(JᵀJ), or 0.01 for "marquardt".
+        divides μ by `damping_factor` after a success and multiplies it after a failure, with D = I.
+      initial_damping: The first μ, which makes D = I. By default it is 1e-3 of the largest entry
+        of diag(JᵀJ)/D², up to all of it for a curve that starts far off, or 0.01 for "marquardt".
       damping_factor: The factor of "marquardt".
       corrections: The most corrections to a step. Each reuses the factorization and costs about
-        one gradient. With 0, the step is the textbook one.
+        one gradient. With 0 the step is the textbook one: exact, whole, and without s.
       max_attempts: The most dampings that one update tries.
       solver: "auto" chooses by cost and memory. "cholesky" and "qr" factor the smaller of the
-        n × n and m × m systems; "cg" forms no matrix.
+        n × n and m × m systems; "dense" holds J, for a few parameters; "cg" forms no matrix.
       memory_limit: Bytes of working memory. By default half of the device's, or 4 GiB on a CPU.
 
     Examples:
@@ -68,13 +159,13 @@ def levenberg_marquardt(
     References:
       Hagan and Menhaj, Training feedforward networks with the Marquardt algorithm, 1994.
     """
-    check_choice("damping", damping, SCHEDULES)
+    check_choice("damping", damping, rules.SCHEDULES)
     check_range("damping_factor", damping_factor, 1)
     if initial_damping is None and damping == "marquardt":
         initial_damping = 0.01
     return transformation(
         "levenberg_marquardt",
-        _init,
+        initial_state,
         _rule,
         needs=("params", "value_fn"),
         settings=Settings(damping, damping_factor, corrections, max_attempts),
@@ -93,8 +184,34 @@ def checked_options(
     return {"initial_damping": initial_damping, "solver": solver, "memory_limit": memory_limit}
 
 
-def _init(params: PyTree, *, initial_damping: Any, **_: Any) -> LevenbergMarquardtState:
-    return initial_state(params, initial_damping)
+def initial_state(params: PyTree, initial_damping: Any, **_: Any) -> LevenbergMarquardtState:
+    dtype, is_given = working_dtype(params), initial_damping is not None
+    return LevenbergMarquardtState(
+        version=jnp.int32(FORMAT_VERSION),
+        count=jnp.int32(0),
+        damping=jnp.array(jnp.real(initial_damping) if is_given else 0, dtype),
+        last_step=zeros_like(params),
+        scaling=rules.initial_scaling(params, is_identity=is_given),
+        solver=initial_solver_state(dtype, inexact=True),
+        info=initial_info(params),
+    )
+
+
+def _reset(state: PyTree, second: jax.Array) -> PyTree:
+    is_mine = lambda node: isinstance(node, LevenbergMarquardtState)
+
+    def reset(old: LevenbergMarquardtState) -> LevenbergMarquardtState:
+        fresh = initial_state(old.scaling.start, None)
+        stage = jnp.where(second, rules.SECOND_ATTEMPT, rules.FINISHING).astype(jnp.int32)
+        return fresh._replace(count=old.count, scaling=fresh.scaling._replace(stage=stage))
+
+    return jax.tree.map(lambda node: reset(node) if is_mine(node) else node, state, is_leaf=is_mine)
+
+
+def placed(state: LevenbergMarquardtState, params: PyTree) -> LevenbergMarquardtState:
+    """`state` with its parameter-shaped parts sharded as `params` are."""
+    scaling = state.scaling._replace(start=place_like(state.scaling.start, params))
+    return state._replace(last_step=place_like(state.last_step, params), scaling=scaling)
 
 
 def _rule(
@@ -107,12 +224,170 @@ def _rule(
     initial_damping: Any,
     **how: Any,
 ) -> tuple[PyTree, LevenbergMarquardtState]:
-    def step(
-        problem: Problem, updates: PyTree, grad: PyTree, state: Any, settings: Settings
-    ) -> Any:
-        forces = read_forces(problem, updates, grad)
-        return damped_update(problem, forces, state, settings, call.hints)
+    def step(model: LinearModel, updates: PyTree, grad: PyTree, state: Any, settings: Any) -> Any:
+        regularization = read_regularization(model, updates, grad)
+        return damped_update(model, regularization, state, settings, inexact=True)[:2]
 
+    if call.hints.minibatch:
+        settings = settings._replace(schedule="minibatch", corrections=0)
     operands = updates, call.grad, state, settings
-    updates, state = on_problem("levenberg_marquardt", step, params, call, operands, **how)
-    return updates, state._replace(last_step=place_like(state.last_step, params))
+    updates, state = on_linear_model("levenberg_marquardt", step, params, call, operands, **how)
+    return updates, placed(state, params)
+
+
+class _Search(NamedTuple):
+    """What the attempts of one update hand on.
+
+    Attributes:
+      damping: The μ to try next.
+      attempts: How many there have been.
+      best: The best trial, or else no step with a gain of zero.
+      course: Whether a damped step is next, a check of the convergence test, or nothing.
+      solver: How the system must be formed.
+      readings: The diagonal of the last system, and whatever the caller read from it.
+    """
+
+    damping: jax.Array
+    attempts: jax.Array
+    best: Trial
+    course: convergence.Course
+    solver: SolverState
+    readings: Any
+
+
+def damped_update(
+    model: LinearModel,
+    regularization: Regularization,
+    state: LevenbergMarquardtState,
+    settings: Settings,
+    *,
+    inexact: bool = False,
+    read: Callable[[System], Any] = lambda _: None,
+    blank: Any = None,
+) -> tuple[PyTree, LevenbergMarquardtState, Any]:
+    """One update, the next state, and `read(system)`, which has the form of `blank`."""
+    last_step, damping = regularization.masked(model.from_step(state.last_step)), state.damping
+    carried = None if _is_zero(settings.corrections) else (settings.corrections > 0) * last_step
+    if settings.schedule == "minibatch":
+        change = rules.after_fresh_batch(model.evaluate(-last_step)[0], model.loss, state.count)
+        damping, carried = damping * change.astype(damping.dtype), last_step
+
+    info, zero = unmoved_info(model, regularization), jnp.zeros_like(model.point)
+    search = _Search(
+        damping=damping,
+        attempts=jnp.int32(0),
+        best=Trial(zero, model.loss, jnp.zeros_like(damping)),
+        course=convergence.begin(convergence.BEFORE_TEST, info.finite),
+        solver=state.solver.exact(settings.corrections == 0),
+        readings=(zero, blank),
+    )
+    search = retry(
+        model,
+        lambda system: _Attempts(model, regularization, system, state, settings, carried).next,
+        lambda search: search.course.goes_on,
+        search,
+        seed=state.count,
+        inexact=inexact and not _is_zero(settings.corrections),
+        finish=lambda system, search: search._replace(readings=(system.diagonal, read(system))),
+    )
+    updates, (diagonal, reading) = model.to_step(search.best.step), search.readings
+    state = state._replace(
+        count=optax.safe_increment(state.count),
+        damping=search.damping,
+        last_step=updates,
+        scaling=state.scaling.remembering(model, diagonal, search.course.stalled),
+        solver=search.solver,
+        info=convergence.concluded(info, model, search.best, search.attempts, search.course),
+    )
+    return updates, state, reading
+
+
+class _Attempts:
+    """The attempts on one system. One loop serves damped steps and the test, and compiles once."""
+
+    def __init__(
+        self,
+        model: LinearModel,
+        regularization: Regularization,
+        system: System,
+        state: LevenbergMarquardtState,
+        settings: Settings,
+        carried: jax.Array | None,
+    ) -> None:
+        self.model, self.regularization, self.system = model, regularization, system
+        self.settings, self.carried = settings, carried
+        self.test = convergence.ConvergenceTest(model, regularization, system)
+        self.scales = state.scaling.squared_scales(model, system.diagonal)
+        diagonal = regularization.masked(system.diagonal)
+        self.range = rules.find_range(
+            model, diagonal, self.scales, settings.schedule == "minibatch"
+        )
+
+    def next(self, search: _Search) -> _Search:
+        search = search._replace(damping=self.range.clip(search.damping))
+        proposal, pivots = self._propose(search)
+        search = self._accept(search, proposal.best)
+        is_damped = search.course.phase == convergence.BEFORE_TEST
+        return optax.tree.where(
+            is_damped, self._adapt(search, proposal, pivots), self._test(search, proposal, pivots)
+        )
+
+    def _propose(self, search: _Search) -> tuple[Proposal, Pivots]:
+        """Factors, solves and evaluates: a damped step, or a check of the convergence test."""
+        phase, corrections = search.course.phase, self.settings.corrections
+        is_damped = phase == convergence.BEFORE_TEST
+        damping = jnp.where(is_damped, search.damping * self.scales, self.test.damping(phase))
+        damping = self.system.supported(damping)
+        factor = self.system.factor(self.regularization.shift(damping), self.regularization.free)
+        momentum = None
+        if self.carried is not None:
+            momentum = jnp.where(search.attempts == 0, -MOMENTUM * damping * self.carried, 0)
+        damped = Backtracking(1 / 2, HALVINGS * (corrections > 0), 0.0)
+        backtracking = optax.tree.where(
+            is_damped, damped, Backtracking(1 / 8, 20, self.test.rounding)
+        )
+        usable = convergence.is_usable(factor.pivots, phase)
+        options = momentum, corrections, backtracking, self.test.rounding, usable
+        return corrected_step(factor, self.regularization, *options), factor.pivots
+
+    def _accept(self, search: _Search, trial: Trial) -> _Search:
+        is_better = (trial.gain > search.best.gain) & jnp.isfinite(trial.gain)
+        best = optax.tree.where(is_better, trial, search.best)
+        return search._replace(best=best, attempts=search.attempts + 1)
+
+    def _adapt(self, search: _Search, proposal: Proposal, pivots: Pivots) -> _Search:
+        """After a damped step: the next μ, or the test if no more than rounding was at stake."""
+        schedule, factor, corrections, max_attempts = self.settings
+        gain, predicted = search.best.gain, jnp.abs(proposal.predicted)
+        accepted, is_lost = gain > 0, predicted <= self.test.rounding
+        ratio = jnp.where(is_lost, 1, (gain + NOISE_ALLOWANCE * self.test.rounding) / predicted)
+        is_easy = is_lost | ((proposal.uncorrected > 0.75 * predicted) & (corrections > 0))
+        down = rules.after_success(
+            schedule, factor, ratio, is_easy, (proposal.fraction < 1) & ~is_lost
+        )
+        up = jnp.where(is_lost, 1, rules.after_rejection(schedule, factor, search.attempts))
+        change = jnp.real(jnp.where(accepted, down, up)).astype(gain.dtype)
+
+        # A network's tiny gains add up, so it goes on while it finds any.
+        tests = is_lost & ~(accepted & self.model.layout.is_network) & (schedule != "minibatch")
+        ends = accepted | is_lost | (search.attempts >= max_attempts)
+        phase = jnp.where(tests, 0, jnp.where(ends, convergence.MOVES_ON, search.course.phase))
+        was_easy = (search.attempts == 1) & (change <= 1 / 2)
+        solver = search.solver.after(self.model, self.system, pivots, gain, was_easy)
+        course = search.course._replace(phase=phase)
+        return search._replace(
+            damping=search.damping * change, course=course, solver=solver.exact(tests)
+        )
+
+    def _test(self, search: _Search, proposal: Proposal, pivots: Pivots) -> _Search:
+        """After a check: move on from a real gain, stall, or make the next check."""
+        course, solver = self.test.after(
+            search.course, search.solver, pivots, proposal.predicted, proposal.best.gain
+        )
+        # A damping that hid a real gain must not linger, nor one that rounding has driven up.
+        damping = jnp.minimum(search.damping, self.range.first)
+        return search._replace(damping=damping, course=course, solver=solver)
+
+
+def _is_zero(count: Any) -> bool:
+    return isinstance(count, int) and count == 0

@@ -8,6 +8,7 @@ import optax
 
 from jaxopt_bp._checks import check_choice
 from jaxopt_bp._contract import Call, transformation
+from jaxopt_bp._report import Report
 from jaxopt_bp._trees import PyTree, ravel_real
 from jaxopt_bp.linesearch.common import (
     SearchInfo,
@@ -41,6 +42,9 @@ class NewtonState(NamedTuple):
     radius: jax.Array
     gradient_norm: jax.Array
     info: SearchInfo
+
+    def report(self) -> Report:
+        return self.info.report(learning_rate=self.learning_rate)
 
 
 def newton(

@@ -8,6 +8,7 @@ import optax
 
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
+from jaxopt_bp._report import Report
 from jaxopt_bp._trees import PyTree, from_real, is_array, to_real, working_dtype
 from jaxopt_bp.linesearch.common import check_params
 from jaxopt_bp.linesearch.vectors import cast_like, scalar, zeros_like
@@ -26,7 +27,8 @@ class QuickpropState(NamedTuple):
     last_params: PyTree
     last_slope: PyTree
 
-    full_batch_only = True
+    def report(self) -> Report:
+        return Report(full_batch_only=True)
 
 
 def quickprop(

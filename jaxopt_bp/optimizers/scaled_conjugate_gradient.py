@@ -8,6 +8,7 @@ import optax
 
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
+from jaxopt_bp._report import Report
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.linesearch.common import SearchInfo, check_budget, initial_info, state_scalar
 from jaxopt_bp.linesearch.derivatives import second_order, value_at
@@ -35,7 +36,10 @@ class ScaledConjugateGradientState(NamedTuple):
     learning_rate: jax.Array
     info: SearchInfo
 
-    full_batch_only = True
+    def report(self) -> Report:
+        return self.info.report(
+            damping=self.damping, learning_rate=self.learning_rate, full_batch_only=True
+        )
 
 
 def scaled_conjugate_gradient(

@@ -8,6 +8,7 @@ import optax
 
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
+from jaxopt_bp._report import Report
 from jaxopt_bp._trees import PyTree, working_dtype
 from jaxopt_bp.linesearch.common import check_params, state_scalar
 from jaxopt_bp.linesearch.vectors import cast_like, scalar
@@ -23,6 +24,9 @@ class ScheduledRateState(NamedTuple):
 
     num_updates: jax.Array
     learning_rate: jax.Array
+
+    def report(self) -> Report:
+        return Report(learning_rate=self.learning_rate)
 
 
 def steepest_descent(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_bp._contract import Call
+from jaxopt_bp._report import Report
 from jaxopt_bp._trees import PyTree, ravel_real, working_dtype
 from jaxopt_bp.linesearch.common import SearchInfo, check_params, initial_info
 from jaxopt_bp.linesearch.derivatives import value_at
@@ -26,6 +27,9 @@ class SweepState(NamedTuple):
 
     next_trials: jax.Array
     info: SearchInfo
+
+    def report(self) -> Report:
+        return self.info.report()
 
 
 def initial_sweep(params: PyTree, **_: object) -> SweepState:

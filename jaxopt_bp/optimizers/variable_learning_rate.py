@@ -8,6 +8,7 @@ import optax
 
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
+from jaxopt_bp._report import Report
 from jaxopt_bp._trees import PyTree, working_dtype
 from jaxopt_bp.linesearch.common import check_params, state_scalar
 from jaxopt_bp.linesearch.derivatives import value_at
@@ -42,7 +43,14 @@ class VariableLearningRateState(NamedTuple):
     last_step: PyTree
     info: VariableLearningRateInfo
 
-    full_batch_only = True
+    def report(self) -> Report:
+        return Report(
+            searches=True,
+            rejected=~self.info.accepted & ~self.info.will_retry,
+            learning_rate=self.learning_rate,
+            full_batch_only=True,
+            accumulates=False,
+        )
 
 
 def variable_learning_rate(

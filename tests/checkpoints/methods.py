@@ -1,4 +1,7 @@
-"""The runs whose states are kept. `python -m tests.checkpoints.methods FILE` saves a new format."""
+"""The runs whose states are kept.
+
+`python -m tests.checkpoints.methods FILE NAME...` saves those that a new format changes.
+"""
 
 import json
 import sys
@@ -46,5 +49,7 @@ def describe(state):
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    lines = [f"{json.dumps(name)}: {json.dumps(describe(run(name, 2).state))}" for name in METHODS]
+    lines = [
+        f"{json.dumps(name)}: {json.dumps(describe(run(name, 2).state))}" for name in sys.argv[2:]
+    ]
     Path(sys.argv[1]).write_text("{\n" + ",\n".join(lines) + "\n}\n")

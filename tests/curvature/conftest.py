@@ -1,6 +1,7 @@
 import pytest
 
-from jaxopt_bp.curvature import gram, layout, plan
+from jaxopt_bp.curvature import hardware, plan
+from jaxopt_bp.curvature.structure import gram, layout
 
 
 @pytest.fixture(scope="module")
@@ -9,7 +10,8 @@ def small_is_structured():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(layout, "_SMALL_WORK", 0)
         patch.setattr(plan, "_STRUCTURED_WORK", 0)
-        patch.setattr(plan, "_CPU_KERNEL_ROWS", 7)
+        patch.setattr(plan, "_DENSE_PARAMETERS", 0)
+        patch.setattr(hardware, "CPU", hardware.CPU._replace(kernel_rows=7))
         patch.setattr(gram, "_LARGE_LAYER", 20)
         patch.setattr(gram, "_PANEL_WIDTH", 16)
         yield

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxopt_bp._jaxprs import Program
-from jaxopt_bp.curvature.layers import find_layers, num_vectors
+from jaxopt_bp.curvature.structure.layers import find_layers, num_vectors
 
 W, B, X = jnp.ones((3, 3)), jnp.ones(3), jnp.ones(3)
 

@@ -9,7 +9,9 @@ import optax
 import pytest
 
 import jaxopt_bp as bp
-from jaxopt_bp.curvature import factorization, plan
+from jaxopt_bp.curvature import plan
+from jaxopt_bp.curvature.solvers import triangular
+from jaxopt_bp.curvature.structure.jacobian import Jacobian
 from tests.curvature.dense import (
     assert_same_step,
     flat,
@@ -90,7 +92,7 @@ def ill_conditioned(count, size):
 
 
 @pytest.mark.parametrize(
-    ("count", "size", "limit"), [(60, 20, None), (20, 60, None), (3001, 20, 5e4)]
+    ("count", "size", "limit"), [(60, 20, None), (90, 40, None), (20, 60, None), (3001, 20, 5e4)]
 )
 def test_float32_gets_past_the_floor_of_the_normal_equations_also_under_vmap(
     count, size, limit, x32
@@ -104,11 +106,14 @@ def test_float32_gets_past_the_floor_of_the_normal_equations_also_under_vmap(
     assert np.abs(fit(jnp.zeros((2, size))) - truth).max() < 0.02
 
 
-def test_float64_turns_to_qr():
+@pytest.mark.parametrize("solver", ["cholesky", "dense"])
+def test_float64_turns_to_qr(solver):
     matrix = np.vander(np.linspace(0, 1, 60), 14)  # Its condition number is 4e9.
     loss = bp.squared_error(lambda w, row: row[0] @ w - row[1])
     truth = np.cos(np.arange(14))
-    result = bp.fit(loss, jnp.zeros(14), (matrix, matrix @ truth))
+    result = bp.fit(
+        loss, jnp.zeros(14), (matrix, matrix @ truth), bp.levenberg_marquardt(solver=solver)
+    )
     np.testing.assert_allclose(result.params, truth, atol=1e-5)
 
 
@@ -121,27 +126,36 @@ def test_every_form_lowers_for_tpu_without_float64(count, options, x32):
     assert "callback" not in jax.export.export(fit, platforms=["cuda"])(*inputs).mlir_module()
 
 
-def test_sampled_curvature_reaches_the_optimum_of_all_rows():
+def test_sampled_curvature_reaches_the_optimum_of_all_rows(monkeypatch):
     """The rows are sorted, and a few rare ones alone determine the last parameter."""
     x = np.linspace(-1, 1, 20_001)
     table = np.stack([x, x > 0.9995, np.exp(0.7 * x) + 0.1 * np.cos(999 * x)], 1)
     loss = bp.squared_error(lambda p, r: p[0] * jnp.exp(p[1] * r[0]) + p[2] * r[1] - r[2])
     whole = bp.fit(loss, jnp.ones(3), table)
+    shares, accumulate = [], Jacobian.sum_chunks
+
+    def counted(jacobian, function, count=None, seed=0):
+        jax.debug.callback(shares.append, count / jacobian.num_chunks)
+        return accumulate(jacobian, function, count, seed)
+
+    monkeypatch.setattr(Jacobian, "sum_chunks", counted)
     sampled = bp.fit(loss, jnp.ones(3), table, bp.levenberg_marquardt(memory_limit=1e5))
+    # The first step and the convergence test take every row.
+    assert shares[0] == shares[-1] == 1 and 0 < min(shares) < 0.1
     assert sampled.status == bp.Status.CONVERGED
     np.testing.assert_allclose(sampled.params, whole.params, atol=1e-6)
 
 
-def test_a_large_problem_starts_roughly_and_ends_exactly(monkeypatch):
+def test_a_large_problem_starts_inexactly_and_ends_exactly(monkeypatch):
     monkeypatch.setattr(plan, "_CHEAP_PRODUCT", 0)
-    monkeypatch.setattr(plan, "_ROUGH_PRODUCTS", 1)
+    monkeypatch.setattr(plan, "INEXACT_PRODUCTS", 1)
     params, data, optimizer = network((2, 8, 8, 1)), rows(400, 2), bp.levenberg_marquardt()
-    loss, state, roughs = bp.squared_error(lambda p, x: misfit(p, x)), optimizer.init(params), []
+    loss, state, inexact = bp.squared_error(lambda p, x: misfit(p, x)), optimizer.init(params), []
     for _ in range(150):
         updates, state = optimizer.update(None, state, params, value_fn=loss, data=data)
         params = optax.apply_updates(params, updates)
-        roughs.append(bool(state.rough))
-    assert roughs[0] and not roughs[-1] and roughs == sorted(roughs, reverse=True)
+        inexact.append(bool(state.solver.inexact))
+    assert inexact[0] and not inexact[-1] and inexact == sorted(inexact, reverse=True)
     assert loss(params, data) < 1e-9
 
 
@@ -163,16 +177,17 @@ def test_an_accelerators_plan_gives_the_same_step(count, monkeypatch):
     assert_same_step(our_step(traced_anew, params, data, 1e3), expected)
 
 
-def test_vmap_pays_for_qr_only_when_a_lane_needs_it(monkeypatch):
-    calls, absorb = [], factorization.absorb
+def test_vmap_pays_for_qr_only_when_a_fit_needs_it(monkeypatch):
+    calls, absorb = [], triangular.absorb
 
     def counted(upper, rows):
         jax.debug.callback(lambda: calls.append(None))
         return absorb(upper, rows)
 
-    monkeypatch.setattr(factorization, "absorb", counted)
+    monkeypatch.setattr(triangular, "absorb", counted)
     loss = bp.squared_error(lambda w, row: row[0] @ w - row[1])
-    solve = lambda matrix: bp.fit(loss, jnp.zeros(3), (matrix, matrix.sum(1))).params
+    optimizer = bp.levenberg_marquardt(solver="cholesky")
+    solve = lambda matrix: bp.fit(loss, jnp.zeros(3), (matrix, matrix.sum(1)), optimizer).params
     fit, easy = jax.jit(jax.vmap(solve)), rows(9, 3)
     np.testing.assert_allclose(fit(jnp.stack([easy, easy])), 1)
     assert not calls

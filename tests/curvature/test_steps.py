@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxopt_bp as bp
-from jaxopt_bp.curvature import Problem
+from jaxopt_bp.curvature import bind, current_hardware, make_plan
 from tests.curvature.dense import (
     assert_same_step,
     by_row,
@@ -79,13 +79,8 @@ def convolution():
     return lambda p, x: model.apply(p, x)[:2], wide(model.init(KEY, jnp.ones(3)))
 
 
-def problem_of(loss, params, data, solver="auto", memory_limit=None):
-    found = []
-    build = lambda params, parts: Problem(
-        loss, lambda p: p, params, parts, None, solver, memory_limit
-    )
-    jax.eval_shape(lambda *inputs: found.append(build(*inputs)), params, loss.split(data))
-    return found[0]
+def plan_of(loss, params, data, *options):
+    return make_plan(bind(loss, params, data), current_hardware(), *options)
 
 
 @pytest.mark.parametrize(("count", "form"), [(300, "primal"), (9, "dual")])
@@ -96,7 +91,7 @@ def problem_of(loss, params, data, solver="auto", memory_limit=None):
         (linen, 3),
         (nnx_model, 2),
         (equinox, 3),
-        (laplacian, 0),
+        (laplacian, 1),
         (slope, 3),
         (tied, 0),
         (convolution, 1),
@@ -105,9 +100,9 @@ def problem_of(loss, params, data, solver="auto", memory_limit=None):
 def test_models(make, num_layers, count, form):
     (residual, params), data = make(), rows(count, 3)
     loss = bp.squared_error(residual)
-    problem = problem_of(loss, params, data)
-    assert problem.plan.form == form
-    assert len(problem.layout.layers[0]) >= num_layers
+    assert plan_of(loss, params, data).form == form
+    layout = bind(loss, params, data).layout
+    assert len(layout.layers[0]) == num_layers and layout.in_network.all()
     expected = dense_step(by_row(residual, data), params, DAMPING)
     assert_same_step(our_step(loss, params, data, DAMPING), expected)
 
@@ -117,6 +112,7 @@ def test_models(make, num_layers, count, form):
     [
         ("auto", 8, None),
         ("qr", 8, None),
+        ("dense", 60, None),
         ("auto", 1001, 6e5),
         ("qr", 1001, 6e5),
         ("cg", 60, None),
@@ -136,9 +132,7 @@ def test_weighted_groups_with_decay_by_leaf(solver, count, limit):
     loss = bp.squared_error(
         groups, weights={"edge": 4.0}, weight_decay=decay, per_example={"whole": False}
     )
-    assert (
-        limit is None or not problem_of(loss, params, data, solver, limit).plan.terms[0].keep_rows
-    )
+    assert limit is None or not plan_of(loss, params, data, solver, limit).terms[0].keep_rows
 
     def all_residuals(p):
         per_row = [by_row(groups[name], data[name])(p) for name in ("fit", "edge")]

@@ -102,3 +102,55 @@ def test_a_method_with_a_hidden_penalty_refuses_to_be_differentiated():
     solve = lambda y: bp.fit(LOSS, OPTIMUM, (T, y), bp.bayesian_regularization()).loss
     with pytest.raises(TypeError, match="cannot be differentiated"):
         jax.eval_shape(jax.grad(solve), NOISY[1])
+
+
+LINE = bp.squared_error(lambda p, row: p["offset"] + p["slope"] * row[0] - row[1])
+YEARS = np.arange(2015.0, 2025)
+LEVELS = 3 + 0.5 * (YEARS - 2015) + np.sin(YEARS)
+ZEROS = {"offset": 0.0, "slope": 0.0}
+
+
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+def test_the_derivative_of_a_slope_over_calendar_years_in_float32(mode, x32):
+    slope = lambda y: bp.fit(LINE, ZEROS, (YEARS, y)).params["slope"]
+    np.testing.assert_allclose(mode(slope)(np.float32(LEVELS)), (YEARS - 2019.5) / 82.5, atol=1e-4)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+def test_derivatives_do_not_depend_on_units(unit, x32):
+    slope = lambda y: bp.fit(LINE, ZEROS, (unit * (YEARS - 2015), y)).params["slope"] * unit
+    np.testing.assert_allclose(
+        jax.grad(slope)(np.float32(LEVELS)), (YEARS - 2019.5) / 82.5, atol=1e-5
+    )
+
+
+def test_a_frozen_leaf_does_not_move_with_the_data():
+    chain = optax.chain(optax.freeze({"offset": True, "slope": False}), bp.levenberg_marquardt())
+    x = YEARS - 2015
+    found = jax.jacrev(lambda y: bp.fit(LINE, ZEROS, (x, y), chain).params)(LEVELS)
+    assert_same(found, {"offset": np.zeros(10), "slope": x / (x @ x)}, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_steps": 2},
+        {"target_loss": 0.1},
+        {"validation": (T, 0.7 * NOISY[1])},
+        {"optimizer": optax.chain(optax.add_decayed_weights(1.0), bp.levenberg_marquardt())},
+    ],
+)
+def test_a_fit_that_ends_elsewhere_than_a_stationary_point_has_no_derivative(options):
+    rate = lambda y, **more: bp.fit(LOSS, START, (T, y), **options, **more).params[1]
+    assert np.isnan(jax.grad(rate)(NOISY[1])).all()
+    if "max_steps" in options:
+        point = bp.fit(LOSS, START, NOISY, **options).params
+        mixed = jax.jacfwd(lambda y: jax.grad(LOSS)(point, (T, y)))(NOISY[1])
+        expected = -np.linalg.solve(jax.hessian(LOSS)(point, NOISY), mixed)[1]
+        assert_same(jax.grad(rate)(NOISY[1], assume_stationary=True), expected, atol=1e-8)
+
+
+def test_a_tight_target_is_stationary_enough():
+    rate = lambda y, target: bp.fit(LOSS, START, (T, y), target_loss=target).params[1]
+    exact = curve([2, 0.7, 0.5], T)
+    assert_same(jax.grad(rate)(exact, 1e-14), jax.grad(rate)(exact, None), atol=1e-5)

@@ -6,7 +6,7 @@ from sklearn.datasets import load_diabetes
 from sklearn.linear_model import BayesianRidge
 
 import jaxopt_bp as bp
-from jaxopt_bp.curvature import layout
+from jaxopt_bp.curvature.structure import layout
 from tests.curvature.dense import by_row, flat, forward, linearise, network, rows
 
 LINEAR = bp.squared_error(lambda w, row: row[0] @ w - row[1])
@@ -95,3 +95,25 @@ def test_a_classifier_of_separable_data_keeps_finite_weights():
     result = bp.fit(loss, jnp.zeros((2, 2)), data, bp.bayesian_regularization())
     assert result.success and 1 < jnp.abs(result.params).max() < 100
     assert jnp.mean(jax.vmap(jnp.argmax)(x @ result.params) == data[1]) > 0.95
+
+
+XS = np.linspace(-1, 1, 100)[:, None]
+NET = bp.models.LayeredNetwork([1, 20, 1])
+ON_NET = bp.squared_error(lambda params, row: NET(params, row[0]) - row[1])
+
+
+@pytest.mark.parametrize("unit", [1, 1e3, 1e-3])
+@pytest.mark.parametrize("curve", [np.sin(6 * XS), np.cos(6 * XS), np.sin(9 * XS), 3 + np.abs(XS)])
+def test_it_finds_the_noise_of_a_curve_in_any_units_and_does_not_collapse(curve, unit, x32):
+    for seed in range(3):
+        ys = unit * (curve + 0.1 * np.random.default_rng(seed).normal(size=XS.shape))
+        start = NET.init(jax.random.key(seed))
+        result = bp.fit(ON_NET, start, (XS, ys), bp.bayesian_regularization())
+        assert result.state.optimizer.noise / unit == pytest.approx(0.1, rel=0.25)
+        assert np.std(NET(result.params, XS) / unit - curve) < 0.07
+
+
+def test_pure_noise_gets_a_flat_line(x32):
+    ys = 0.1 * np.random.default_rng(0).normal(size=XS.shape)
+    result = bp.fit(ON_NET, NET.init(jax.random.key(0)), (XS, ys), bp.bayesian_regularization())
+    assert result.success and np.std(NET(result.params, XS)) < 0.04

@@ -89,12 +89,6 @@ def test_a_jacobian_of_too_low_a_rank():
     )
 
 
-def test_gain_ratio_damping_starts_from_the_largest_curvature_and_falls_by_a_third():
-    ((params, state),) = steps(bp.levenberg_marquardt(corrections=0), LINE, jnp.zeros(2), [POINTS])
-    np.testing.assert_allclose(params, np.linalg.solve([[5.005, 3], [3, 3.005]], [10, 7]))
-    assert state.damping == pytest.approx(0.005 / 3)
-
-
 def test_corrections_save_steps_in_a_curved_valley():
     loss, start = (
         bp.squared_error(lambda x: jnp.stack([100 * (x[1] - x[0] ** 2), 1 - x[0]])),

@@ -2,19 +2,38 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_bp._batching import scattered_rows
 from jaxopt_bp._trees import PyTree
-from jaxopt_bp.curvature import rows as row_ops
-from jaxopt_bp.curvature.layers import Layer
-from jaxopt_bp.curvature.layout import Layout
-from jaxopt_bp.curvature.plan import TermPlan
-from jaxopt_bp.curvature.rows import Rows
+from jaxopt_bp.curvature.structure import rows as row_ops
+from jaxopt_bp.curvature.structure.layers import Layer
+from jaxopt_bp.curvature.structure.layout import Layout
+from jaxopt_bp.curvature.structure.rows import Modes, Rows
 from jaxopt_bp.objectives.term import Term
+
+
+class TermPlan(NamedTuple):
+    """How one term's rows are handled.
+
+    Attributes:
+      keep_rows: Its Jacobian is computed once and kept, not recomputed chunk by chunk.
+      rows_fit: The rows of one example are affordable at all.
+      chunk: Examples in a chunk of Jacobian rows.
+      block: Examples in a block of residuals or of Jacobian products.
+      structured: Its share of JᵀJ is large enough to be worth many blocks.
+      modes: How it is differentiated.
+    """
+
+    keep_rows: bool
+    rows_fit: bool
+    chunk: int
+    block: int
+    structured: bool
+    modes: Modes
 
 
 class Jacobian:
@@ -23,8 +42,7 @@ class Jacobian:
     Residuals have the shape outputs × examples.
 
     Attributes:
-      loss: The term's loss at the parameters.
-      residuals: u at the parameters.
+      outputs: The term's outputs at the parameters.
       kept: All rows, where the plan keeps them.
     """
 
@@ -35,46 +53,49 @@ class Jacobian:
         self.num_chunks = math.ceil(term.num_rows / plan.chunk)
         self.kept: Rows | None = None
         if plan.keep_rows:
-            self.kept, outputs = self._rows(term.rows, term.num_rows)
+            self.kept, self.outputs = self._rows(term.rows, term.num_rows)
         else:
-            outputs = self._outputs(layout.leaves)
-        self._scale = jax.vmap(term.criterion.row_scale, 1, 1)(outputs)
-        self.loss, self.residuals = self._judge(outputs)
+            self.outputs = self.outputs_at(layout.leaves)
+        self._scale = jax.vmap(term.criterion.row_scale, 1, 1)(self.outputs)
 
-    def evaluate(self, leaves: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        """The loss at other parameters, and the residuals there, whitened as they are here."""
-        return self._judge(self._outputs(leaves))
+    def judge(self, outputs: jax.Array, unit: Any) -> tuple[jax.Array, jax.Array]:
+        """The loss of `outputs` over unit², and their residuals over `unit`, whitened as here."""
+        term, unit = self.term, jnp.asarray(unit, outputs.dtype)
+        values = jax.vmap(term.criterion.value, (1, 0, None))(outputs, term.rows, unit)
+        slopes = jax.vmap(jax.grad(term.criterion.value), (1, 0), 1)(outputs, term.rows)
+        residuals = jnp.sqrt(term.weight) / 2 * slopes / self._scale / unit
+        return term.weight * jnp.sum(values), residuals.astype(self.layout.dtype)
 
-    def pull(self, residuals: jax.Array) -> jax.Array:
+    def vjp(self, residuals: jax.Array) -> jax.Array:
         """Jᵀ·residuals."""
         if self.kept is not None:
-            return row_ops.pull(self.kept, residuals)
+            return row_ops.vjp(self.kept, residuals)
 
         def add(total: jax.Array, start: Any, fresh: jax.Array) -> jax.Array:
             cotangent = _window(residuals, start, len(fresh), 1) * fresh
-            return total + self._linearise(start)[1](cotangent)
+            return total + self._products(start)[1](cotangent)
 
         return self._over_blocks(add, jnp.zeros(self.layout.size, self.layout.dtype))
 
-    def push(self, vector: jax.Array) -> jax.Array:
+    def jvp(self, vector: jax.Array) -> jax.Array:
         """J·vector."""
         if self.kept is not None:
-            return row_ops.push(self.kept, self.layout.split(vector))
+            return row_ops.jvp(self.kept, self.layout.split(vector))
 
         def write(moved: jax.Array, start: Any, fresh: jax.Array) -> jax.Array:
-            block = self._linearise(start)[0](vector)
+            block = self._products(start)[0](vector)
             return jax.lax.dynamic_update_slice_in_dim(moved, block, start, 1)
 
-        return self._over_blocks(write, jnp.zeros_like(self.residuals))
+        return self._over_blocks(write, jnp.zeros(self.outputs.shape, self.layout.dtype))
 
     def normal_product(self, vector: jax.Array) -> jax.Array:
         """JᵀJ·vector."""
         if self.kept is not None:
-            return self.pull(self.push(vector))
+            return self.vjp(self.jvp(vector))
 
         def add(total: jax.Array, start: Any, fresh: jax.Array) -> jax.Array:
-            push, pull = self._linearise(start)
-            return total + pull(push(vector) * fresh)
+            jvp, vjp = self._products(start)
+            return total + vjp(jvp(vector) * fresh)
 
         return self._over_blocks(add, jnp.zeros_like(vector))
 
@@ -110,14 +131,7 @@ class Jacobian:
         modes = self.plan.modes
         return row_ops.compute_rows(self.term, self.layout, self._layers, modes, examples, count)
 
-    def _judge(self, outputs: jax.Array) -> tuple[jax.Array, jax.Array]:
-        term = self.term
-        value_and_slope = jax.vmap(jax.value_and_grad(term.criterion.value), (1, 0), (0, 1))
-        values, slopes = value_and_slope(outputs, term.rows)
-        residuals = jnp.sqrt(term.weight) / 2 * slopes / self._scale
-        return term.weight * jnp.sum(values), residuals.astype(self.layout.dtype)
-
-    def _outputs(self, leaves: list[jax.Array]) -> jax.Array:
+    def outputs_at(self, leaves: list[jax.Array]) -> jax.Array:
         term = self.term
 
         def of(examples: PyTree, count: int) -> jax.Array:
@@ -133,12 +147,12 @@ class Jacobian:
         shape = term.num_outputs, term.num_rows
         return self._over_blocks(write, jnp.zeros(shape, term.weight.dtype))
 
-    def _linearise(self, start: Any) -> tuple[Callable, Callable]:
+    def _products(self, start: Any) -> tuple[Callable, Callable]:
         """Products with the Jacobian of one block, and with its transpose."""
         term, layout, examples = self.term, self.layout, self._examples(start)
         if not self.plan.modes.reverse:
             rows, _ = self._rows(examples, self.plan.block)
-            return lambda v: row_ops.push(rows, layout.split(v)), lambda u: row_ops.pull(rows, u)
+            return lambda v: row_ops.jvp(rows, layout.split(v)), lambda u: row_ops.vjp(rows, u)
 
         def whitened(leaves: list[jax.Array]) -> jax.Array:
             one = lambda example: row_ops.whiten(term, term.outputs(leaves, example))
@@ -146,12 +160,12 @@ class Jacobian:
             return block.astype(layout.dtype)
 
         outputs, pullback = jax.vjp(whitened, layout.leaves)
-        pull = lambda cotangent: layout.flatten([jnp.conj(x) for x in pullback(cotangent)[0]])
+        vjp = lambda cotangent: layout.flatten([jnp.conj(x) for x in pullback(cotangent)[0]])
         if self.plan.modes.forward:
-            push = lambda v: jax.jvp(whitened, (layout.leaves,), (layout.unflatten(v),))[1]
+            jvp = lambda v: jax.jvp(whitened, (layout.leaves,), (layout.unflatten(v),))[1]
         else:
-            push = lambda v: jax.vjp(pull, jnp.zeros_like(outputs))[1](v)[0]
-        return push, pull
+            jvp = lambda v: jax.vjp(vjp, jnp.zeros_like(outputs))[1](v)[0]
+        return jvp, vjp
 
     def _examples(self, start: Any) -> PyTree:
         return jax.tree.map(lambda leaf: _window(leaf, start, self.plan.block, 0), self.term.rows)

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jaxopt_bp._trees import PyTree, from_real, to_real
-from jaxopt_bp.curvature.layers import Layer
-from jaxopt_bp.curvature.layout import Layout, Part
+from jaxopt_bp.curvature.structure.layers import Layer
+from jaxopt_bp.curvature.structure.layout import Layout, Part
 from jaxopt_bp.objectives.term import Term
 
 
@@ -61,7 +61,7 @@ def scale_rows(rows: Rows, factor: jax.Array) -> Rows:
     ]
 
 
-def pull(rows: Rows, residuals: jax.Array) -> jax.Array:
+def vjp(rows: Rows, residuals: jax.Array) -> jax.Array:
     """Jᵀ·residuals, for residuals of shape outputs × examples."""
 
     def one(part: Outer | jax.Array) -> jax.Array:
@@ -72,7 +72,7 @@ def pull(rows: Rows, residuals: jax.Array) -> jax.Array:
     return jnp.concatenate([one(part) for part in rows])
 
 
-def push(rows: Rows, pieces: list[jax.Array]) -> jax.Array:
+def jvp(rows: Rows, pieces: list[jax.Array]) -> jax.Array:
     """J·vector, for the vector split by part."""
 
     def one(part: Outer | jax.Array, piece: jax.Array) -> jax.Array:

@@ -1,14 +1,16 @@
 """The order of the parameters in the vectors and matrices of a linear system."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt_bp._trees import from_real, to_real, working_dtype
-from jaxopt_bp.curvature.layers import Layer, find_layers, num_vectors
+from jaxopt_bp.curvature.structure.layers import Layer, find_layers, find_network, num_vectors
 from jaxopt_bp.objectives.term import Term
 
 # Below this many multiplications for JᵀJ, structure saves less than it costs to compile.
@@ -41,6 +43,7 @@ class Layout:
     Attributes:
       parts: The stretches of the vector.
       layers: For each term, the parts that it has as dense layers, by weight leaf.
+      network: The leaves that belong to a network.
     """
 
     def __init__(self, leaves: list[jax.Array], terms: Sequence[Term]) -> None:
@@ -62,6 +65,28 @@ class Layout:
         parts.sort(key=lambda part: -part.size)
         self.parts = parts + [Part(i, (sizes[i],)) for i in sorted(free)]
         self.layers = [self._matching(t, layers) for t, layers in zip(terms, found, strict=True)]
+        networks = [find_network(term.program, len(leaves)) for term in terms]
+        self.network = frozenset().union(*(network.leaves for network in networks))
+        self._output = self.network - frozenset().union(*(each.hidden for each in networks))
+        if self.network:
+            self.network |= {i for i in range(len(leaves)) if all(_is_unused(t, i) for t in terms)}
+
+    @property
+    def is_network(self) -> bool:
+        """Whether the model is a network, perhaps with some other parameters beside it."""
+        return bool(self.network)
+
+    @property
+    def in_network(self) -> np.ndarray:
+        return self._by_part([part.leaf in self.network for part in self.parts])
+
+    @property
+    def in_output_layer(self) -> np.ndarray:
+        return self._by_part([part.leaf in self._output for part in self.parts])
+
+    @property
+    def in_layers(self) -> np.ndarray:
+        return self._by_part([part.is_layer for part in self.parts])
 
     def flatten(self, leaves: Sequence[jax.Array]) -> jax.Array:
         real = [to_real(leaf, self.dtype) for leaf in leaves]
@@ -100,6 +125,20 @@ class Layout:
             for i, leaf in enumerate(self.leaves)
         ]
 
+    def to_leaf_order(self, vector: jax.Array) -> jax.Array:
+        """The same numbers leaf after leaf, an order that does not depend on the data."""
+        real = self._by_leaf(vector)
+        return jnp.concatenate([real[i].ravel() for i in range(len(self.leaves))])
+
+    def from_leaf_order(self, vector: jax.Array) -> jax.Array:
+        shapes = [(2,) * jnp.iscomplexobj(leaf) + leaf.shape for leaf in self.leaves]
+        pieces = jnp.split(vector, list(itertools.accumulate(map(math.prod, shapes)))[:-1])
+        real = [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+        return jnp.concatenate([self.arrange(part, real) for part in self.parts])
+
+    def _by_part(self, flags: list[bool]) -> np.ndarray:
+        return np.repeat(flags, [part.size for part in self.parts])
+
     def _by_leaf(self, vector: jax.Array) -> dict[int, jax.Array]:
         real = {}
         for part, values in zip(self.parts, self.split(vector), strict=True):
@@ -125,24 +164,24 @@ class Layout:
 
     def _matching(self, term: Term, layers: dict[int, Layer]) -> dict[int, Layer]:
         """Keeps the layers that `term` uses as the layout has them; an unused one has no uses."""
-
-        def unused(leaf: int | None) -> bool:
-            value = None if leaf is None else term.program.inputs[leaf]
-            return value is None or not (
-                term.program.readers(value) or value in term.program.outputs
-            )
-
         matching = {}
         for part in self.parts:
             if part.input_axis is None:
                 continue
-            absent = Layer(part.leaf, part.input_axis, None, ()) if unused(part.leaf) else None
+            absent = (
+                Layer(part.leaf, part.input_axis, None, ()) if _is_unused(term, part.leaf) else None
+            )
             layer = layers.get(part.leaf, absent)
             if layer is None or layer.input_axis != part.input_axis:
                 continue
             if layer.bias == part.bias:
                 matching[part.leaf] = layer
-            elif unused(part.bias):
+            elif _is_unused(term, part.bias):
                 uses = tuple(use._replace(biased=False) for use in layer.uses)
                 matching[part.leaf] = layer._replace(bias=None, uses=uses)
         return matching
+
+
+def _is_unused(term: Term, leaf: int | None) -> bool:
+    value = None if leaf is None else term.program.inputs[leaf]
+    return value is None or not (term.program.readers(value) or value in term.program.outputs)

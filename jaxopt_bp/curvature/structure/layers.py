@@ -7,6 +7,11 @@ import jax.numpy as jnp
 
 from jaxopt_bp._jaxprs import Operation, Program
 
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+_RESHAPING = ("transpose", "reshape", "squeeze", "convert_element_type", "copy")
+# With fewer weights, a model is fitted as a curve is.
+_LEAST_WEIGHTS = 16
+
 
 class Use(NamedTuple):
     """One product of a weight matrix with some vectors.
@@ -58,6 +63,41 @@ def find_layers(program: Program, num_leaves: int) -> dict[int, Layer]:
         uses = [use._replace(biased=(use.result, use.result_axis) in biased) for use in uses]
         layers[i] = Layer(i, products[0][0], bias, tuple(uses))
     return layers
+
+
+class Network(NamedTuple):
+    """The indices of a network's leaves, and of those among them that precede its output layer."""
+
+    leaves: frozenset[int] = frozenset()
+    hidden: frozenset[int] = frozenset()
+
+
+def find_network(program: Program, num_leaves: int) -> Network:
+    """The weights, biases, norms and so on of a network, if `program` has one.
+
+    A network has a matrix of weights, and a product of two things that both depend on parameters.
+    This also finds those whose layers `find_layers` must leave out.
+    """
+    leaves = program.inputs[:num_leaves]
+    sizes = [math.prod(program.shape(leaf)) for leaf in leaves]
+    trained, from_example = map(program.downstream, (leaves, program.inputs[num_leaves:]))
+    plain, operands, has_matrix = set(leaves), set(), False
+    for operation in program.operations:
+        if operation.name in _RESHAPING and plain.issuperset(operation.inputs):
+            plain.update(operation.outputs)
+        elif any(program.contains(name, operation) for name in _PRODUCTS):
+            weights = trained.intersection(operation.inputs)
+            if operation.name not in _PRODUCTS:  # A loop or a custom rule hides its products.
+                operands |= weights and {*weights, *operation.outputs}
+            elif trained.issuperset(operation.inputs):
+                operands |= weights
+            shapes = map(program.shape, weights - from_example)
+            has_matrix |= any(len(shape) > 1 and math.prod(shape) <= sum(sizes) for shape in shapes)
+    sources, deeper = program.upstream(operands), program.upstream(operands - plain)
+    found = {i for i, leaf in enumerate(leaves) if leaf in sources or _additions(program, leaf)}
+    if not (operands and has_matrix and sum(sizes[i] for i in found) >= _LEAST_WEIGHTS):
+        return Network()
+    return Network(frozenset(found), frozenset(i for i in found if leaves[i] in deeper))
 
 
 def num_vectors(program: Program, layer: Layer) -> int:

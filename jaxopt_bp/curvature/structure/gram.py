@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_bp.curvature.rows import Outer, Rows, expand
+from jaxopt_bp.curvature.structure.rows import Outer, Rows, expand
 
 # Smaller layers are cheaper as part of one plain product.
 _LARGE_LAYER = 200

@@ -1,0 +1,91 @@
+"""Triangular factors of XXᵀ + diag(shift): by Cholesky, and more precisely where that gives out.
+
+Forming XXᵀ squares the condition number, so rounding hides every direction below √eps of the
+largest. The factor itself only needs eps, so a precise one is kept in the working dtype too.
+
+Factors are upper triangular and travel flattened. That is LAPACK's lower factor in its column
+order, and XLA, which would otherwise transpose it in every solve, has no layout to choose.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from jaxopt_bp._jaxprs import hoist_constants
+
+
+def cholesky(matrix: jax.Array, shift: jax.Array) -> jax.Array:
+    """The U with UᵀU = `matrix` + diag(shift), from the upper triangle; NaN on failure."""
+    matrix = square(matrix)
+    on_diagonal = jnp.eye(len(matrix), dtype=bool)
+    shifted = matrix + jnp.where(on_diagonal, shift.astype(matrix.dtype), 0)
+    return jax.lax.linalg.cholesky(shifted.T, symmetrize_input=False).T.ravel()
+
+
+def absorb(upper: jax.Array, rows: jax.Array) -> jax.Array:
+    """The triangular R with RᵀR = upperᵀ·upper + rowsᵀ·rows."""
+    return jnp.linalg.qr(jnp.concatenate([upper, rows]), mode="r")
+
+
+def precisely[T](widened: Callable[[], T], by_qr: Callable[[], T], dtype: Any) -> T:
+    """Runs `widened` with float64 enabled, or `by_qr` where there is no wider dtype.
+
+    A float64 Gram matrix costs a fraction of a QR.
+    """
+    if dtype == jnp.float64:
+        return by_qr()
+    wide = _in_float64(widened)
+    return jax.lax.platform_dependent(cpu=wide, cuda=wide, rocm=wide, default=by_qr)
+
+
+def divide(upper: jax.Array, vector: jax.Array) -> jax.Array:
+    """(UᵀU)⁻¹·vector."""
+    return cho_solve((square(upper).T, True), vector)
+
+
+def inverse_factor(upper: jax.Array) -> jax.Array:
+    """The W with WᵀW = (UᵀU)⁻¹."""
+    lower = square(upper).T
+    return solve_triangular(lower, jnp.eye(len(lower), dtype=lower.dtype), lower=True)
+
+
+def log_pivots(upper: jax.Array, shift: jax.Array) -> jax.Array:
+    """They add up to log det(UᵀU) - Σ log(shift)."""
+    return jnp.log(diagonal(upper) ** 2 / shift)
+
+
+def diagonal(flat: jax.Array) -> jax.Array:
+    return jax.lax.slice(flat, (0,), flat.shape, (math.isqrt(flat.size) + 1,))
+
+
+def square(flat: jax.Array) -> jax.Array:
+    return flat.reshape(math.isqrt(flat.size), -1)
+
+
+def _in_float64[T](function: Callable[[], T]) -> Callable[[], T]:
+    """`vmap` traces again outside the 64-bit context, so its rule has to enter that again."""
+
+    def guarded(body: Callable[..., T]) -> Callable[..., T]:
+        @custom_vmap
+        def run(*operands: jax.Array) -> T:
+            with jax.enable_x64(True):
+                return body(*operands)
+
+        @run.def_vmap
+        def _(size: int, batched: list[bool], *operands: jax.Array) -> tuple[T, Any]:
+            results = guarded(jax.vmap(body, [0 if b else None for b in batched]))(*operands)
+            return results, jax.tree.map(lambda _: True, results)
+
+        return run
+
+    def call() -> T:
+        with jax.enable_x64(True):
+            body, constants = hoist_constants(function)
+        return guarded(lambda *operands: body(operands))(*constants)
+
+    return call

@@ -1,0 +1,1 @@
+"""The rows of a Jacobian, and what dense layers save on them."""

@@ -1,0 +1,135 @@
+"""What happens when a run needs a closer look: the verdict, and perhaps a second attempt."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxopt_bp._compile import jit_arrays
+from jaxopt_bp._jaxprs import Program
+from jaxopt_bp._report import Report, Restart, StepInfo, read_report
+from jaxopt_bp._trees import PyTree, ravel_real, rounding_unit
+from jaxopt_bp.curvature import bind
+from jaxopt_bp.curvature.rank import numerical_rank
+from jaxopt_bp.curvature.structure.layers import find_network
+from jaxopt_bp.fit.job import Job
+from jaxopt_bp.fit.minimum import Verdict, examine, no_names
+from jaxopt_bp.fit.run import Run, value_and_grad
+from jaxopt_bp.fit.steps import status_of
+from jaxopt_bp.fit.stopping import RUNNING, initial_progress, is_above, total_size
+
+# The most parameters for which the rank of the Jacobian is compared between points.
+_MOST_RANKED = 100
+
+
+@jit_arrays
+def review(job: Job, run: Run, start: PyTree) -> Run:
+    """Decides on a run that is TO_BE_CHECKED. Most least-squares fits need not compile this."""
+    state, report = run.state, read_report(run.state.optimizer)
+    in_network = _in_network(job, state.params)
+    if report.info is None:
+        # Any other optimizer may be sitting out a warm-up or an accumulation of gradients.
+        is_stuck = run.progress.is_rejected | (run.progress.is_idle & report.searches)
+        verdict = _examine(job, run, report, start, in_network, is_stuck)
+        ended = verdict.at_minimum | is_stuck | (total_size(run.grad) == 0)
+        return _decided(job, run._replace(progress=run.progress.postponed()), verdict, ended)
+
+    info, restart = report.info, report.restart
+    if in_network.any() or report.evidence is not None:  # Their own test is final.
+        return _decided(job, run, Verdict(info.at_minimum, no_names(), None), True, info.finite)
+    verdict = _examine(
+        job, run, report, start if restart is None else restart.start, in_network, True
+    )
+    verdict = verdict._replace(at_minimum=verdict.at_minimum & info.finite)
+    decided = _decided(job, run, verdict, True, info.finite)
+    if restart is None or job.validation is not None:
+        return decided
+    goes_on, anew = _try_again(job, run, info, restart, verdict)
+    return optax.tree.where(goes_on & restart.is_allowed & ~report.regularized, anew, decided)
+
+
+def _try_again(
+    job: Job, run: Run, info: StepInfo, restart: Restart, verdict: Verdict
+) -> tuple[jax.Array, Run]:
+    """Whether to go on, and the run that would.
+
+    A doubtful fit is repeated with other scales. It then finishes from the better of the two
+    endings, and from any lower point that a verdict comes across.
+    """
+    state, is_doubtful = run.state, ~verdict.at_minimum | (restart.is_overdue & ~info.stalled)
+    repeats = restart.is_first & is_doubtful & (state.step > 1)
+    returns = restart.is_second & (~(run.loss <= run.best_loss) | restart.is_overdue)
+    # Another link may hold the parameters to a constraint that the verdict knows nothing of.
+    lowest = verdict.lowest if run.grad is None else state.params
+    moves = is_doubtful & info.finite & (total_size(optax.tree.sub(lowest, state.params)) > 0)
+    params = optax.tree.where(returns, state.best_params, lowest)
+    params = optax.tree.where(repeats, restart.start, params)
+
+    # On its own, the method reports the loss with its next step.
+    loss, grad = jnp.full_like(run.loss, jnp.inf), None
+    if run.grad is not None:
+        loss, grad = value_and_grad(job.full_loss, params)
+    return repeats | returns | moves, run._replace(
+        state=state._replace(params=params, optimizer=restart.reset(state.optimizer, repeats)),
+        loss=loss,
+        grad=grad,
+        progress=initial_progress(loss),
+        status=jnp.int32(RUNNING),
+        at_minimum=jnp.array(False),
+    )
+
+
+def holding(report: Report, held: PyTree, params: PyTree) -> PyTree:
+    """`params`, but `held` in the leaves that a link of the optimizer froze."""
+    if report.info is None:
+        return params
+    return jax.tree.map(jnp.where, report.info.free, params, held)
+
+
+def _examine(
+    job: Job, run: Run, report: Report, start: PyTree, in_network: np.ndarray, lenient: Any
+) -> Verdict:
+    state = run.state
+    # Other methods may hover around their best point. One that has left it has not converged there.
+    judges_best = report.info is None and job.validation is None
+    params = state.best_params if judges_best else state.params
+    point, unravel = ravel_real(params)
+    free = holding(report, unravel(jnp.zeros_like(point)), unravel(jnp.ones_like(point)))
+    rank = None
+    if report.info is not None and len(point) <= _MOST_RANKED:
+        rank = lambda point: numerical_rank(job.loss, unravel(point), job.data, job.args)
+    with jax.default_matmul_precision("highest"):
+        verdict = examine(
+            lambda point: job.full_loss(holding(report, params, unravel(point))),
+            point,
+            start=ravel_real(start)[0],
+            rank=rank,
+            eps=rounding_unit(params),
+            free=ravel_real(free)[0] != 0,
+            in_network=in_network,
+            lenient=lenient,
+        )
+    has_left = judges_best and is_above(state.params, run.loss, params, run.best_loss)
+    at_minimum = verdict.at_minimum & jnp.logical_not(has_left)
+    return Verdict(
+        at_minimum, verdict.without_effect, holding(report, params, unravel(verdict.lowest))
+    )
+
+
+def _decided(job: Job, run: Run, verdict: Verdict, ended: Any, finite: Any = True) -> Run:
+    status = status_of(job, run, finite=finite, ended=ended, at_minimum=verdict.at_minimum)
+    named = jnp.where(ended, verdict.without_effect, no_names())
+    return run._replace(status=status, at_minimum=verdict.at_minimum, without_effect=named)
+
+
+def _in_network(job: Job, params: PyTree) -> np.ndarray:
+    """For each coordinate of `ravel_real(params)`, whether it belongs to a network."""
+    leaves = jax.tree.leaves(params)
+    if job.objective is None:
+        network = find_network(Program(job.full_loss, params), len(leaves)).leaves
+    else:
+        network = bind(job.objective, params, job.data, job.args, job.loss.complete).layout.network
+    sizes = [leaf.size * (1 + jnp.iscomplexobj(leaf)) for leaf in leaves]
+    return np.repeat([i in network for i in range(len(leaves))], sizes)

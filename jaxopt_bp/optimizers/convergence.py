@@ -1,0 +1,140 @@
+"""The convergence test of the least-squares methods.
+
+What a damped step predicts says nothing about a minimum: the damping may hide a gain, and large
+residuals promise gains that are not there. So a method has stalled only once it has backtracked
+along nearly undamped steps, scaled by the columns of J, and the true loss showed no gain.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_bp._report import StepInfo
+from jaxopt_bp._trees import reduce_together, rounding_unit
+from jaxopt_bp.curvature import LinearModel, Pivots, SolverState, System
+from jaxopt_bp.curvature.solvers.contract import LEAST_PIVOT
+from jaxopt_bp.optimizers.corrections import Trial
+from jaxopt_bp.optimizers.least_squares import Regularization, reported_loss
+
+# The phases of an update. From 0 on they count the test's checks, until it ends in one of two ways.
+BEFORE_TEST, _NUM_CHECKS, MOVES_ON, STALLED = -1, 4, 4, 5
+
+# A gain of this share of the loss is real, however coarse the parameters' last digits are.
+_SURE_GAIN = 0.01
+# A promise of so many rounding errors that the first check fails to keep is not pursued.
+_SLIGHT = 30
+# Within this ratio of column norms, the step of a singular system is the shortest one.
+_EVEN_COLUMNS = 30.0
+# A parameter is determined if doubling it costs this many rounding errors, whatever the others do.
+_DETERMINED = 1e4
+
+
+class Course(NamedTuple):
+    """How far an update has come, and whether a stall would be a minimum beyond doubt."""
+
+    phase: jax.Array
+    determined: jax.Array
+
+    @property
+    def goes_on(self) -> jax.Array:
+        return self.phase < _NUM_CHECKS
+
+    @property
+    def stalled(self) -> jax.Array:
+        return self.phase == STALLED
+
+
+def begin(phase: int, finite: jax.Array) -> Course:
+    return Course(jnp.where(finite, phase, STALLED).astype(jnp.int32), jnp.array(False))
+
+
+class ConvergenceTest:
+    """The checks on one system.
+
+    Attributes:
+      rounding: About how far rounding moves the loss. A smaller gain is not real.
+    """
+
+    def __init__(self, model: LinearModel, regularization: Regularization, system: System) -> None:
+        self._model, self._regularization, self._system = model, regularization, system
+        eps, self._loss = rounding_unit(model.layout.leaves), model.loss.astype(model.point.dtype)
+        self._norms = jnp.sqrt(system.diagonal) * model.column_unit
+        # Saturation, or weights of zero, leave a network's parameter without effect.
+        effect = regularization.shift(system.diagonal) * jnp.maximum(model.point**2, 1)
+        votes = jnp.where(effect <= eps**2 * self._loss, -1, 1).astype(effect.dtype)
+        (self._largest,), (last_digits, self._majority) = reduce_together(
+            maxima=[self._norms],
+            sums=[system.diagonal * (eps * model.point) ** 2, regularization.masked(votes)],
+        )
+        self._is_exact = self._loss <= 4 * last_digits
+        # Each residual's error has its own sign, so they mostly cancel in the loss.
+        error = jnp.sqrt(self._loss / float(sum(model.lengths))) * jnp.sqrt(last_digits)
+        self.rounding = jnp.minimum((eps * self._loss + error) / 2, _SURE_GAIN * self._loss)
+
+    def damping(self, check: jax.Array) -> jax.Array:
+        """The damping of each coordinate in one of the checks.
+
+        The first is the least that can be solved with, and settles most cases. The others serve a
+        singular system, and a step that one weak direction would dominate.
+        """
+        point, diagonal = self._model.point, self._system.diagonal
+        limits = jnp.finfo(point.dtype)
+        eps = float(limits.eps)
+        levels = np.array([LEAST_PIVOT * eps**2, eps ** (2 / 3), eps ** (4 / 3), 0.01], point.dtype)
+        unused = self._largest**2 if self._model.layout.is_network else 1
+        columns = jnp.where(diagonal > 0, diagonal, unused)
+        even = columns * jnp.fmin(self._largest / self._norms, _EVEN_COLUMNS) ** 2
+        # This keeps a parameter with almost no effect from moving by many times its size.
+        bounded = jnp.maximum(columns, jnp.where(point != 0, self._loss / point**2, 0))
+        scales = jnp.where(check == 1, even, jnp.where(check == 3, bounded, columns))
+        damping = (
+            jnp.asarray(levels).at[check].get(mode="clip", wrap_negative_indices=False) * scales
+        )
+        return jnp.clip(damping, 1e3 * float(limits.tiny), float(limits.max) ** 0.9)
+
+    def after(
+        self, course: Course, solver: SolverState, pivots: Pivots, predicted: Any, gain: Any
+    ) -> tuple[Course, SolverState]:
+        """After a check whose full step `predicted` a gain, and whose backtracking found `gain`."""
+        check, is_inexact = course.phase, self._model.plan.form == "cg"
+        repeats = (pivots.ill_conditioned | is_inexact) & jnp.logical_not(self._system.precise)
+        # No other step can promise more than the first.
+        is_slight = jnp.abs(predicted) <= jnp.minimum(
+            _SLIGHT * self.rounding, _SURE_GAIN * self._loss
+        )
+        is_hopeless = (check == 0) & ~pivots.singular & is_slight
+        phase = jnp.where(is_hopeless | (check == _NUM_CHECKS - 1), STALLED, check + 1)
+        phase = jnp.where(gain > self.rounding, MOVES_ON, jnp.where(repeats, check, phase))
+        determined = jnp.where(check == 0, self._is_determined(pivots), course.determined)
+        return Course(phase, determined), solver._replace(precise=solver.precise | repeats)
+
+    def _is_determined(self, pivots: Pivots) -> jax.Array:
+        regularization = self._regularization
+        if self._model.layout.is_network:
+            determined = self._majority >= 0  # Some units of a good network are idle, but not most.
+        else:
+            effect = regularization.shift(pivots.curvatures) * self._model.point**2
+            is_weak = regularization.masked(~(effect > _DETERMINED * self.rounding))
+            determined = ~jnp.any(is_weak) & ~pivots.singular
+        return determined | self._is_exact | regularization.is_outside
+
+
+def concluded(
+    info: StepInfo, model: LinearModel, best: Trial, attempts: jax.Array, course: Course
+) -> StepInfo:
+    """The findings of an update that began with `info` and takes the step of `best`."""
+    accepted = best.gain != 0
+    return info._replace(
+        loss=jnp.where(accepted, reported_loss(model, best.loss), info.loss),
+        accepted=accepted,
+        attempts=attempts,
+        stalled=course.stalled,
+        at_minimum=course.stalled & course.determined,
+    )
+
+
+def is_usable(pivots: Pivots, phase: jax.Array) -> jax.Array:
+    """With next to no damping, a singular system would divide rounding errors by each other."""
+    return ~jnp.where(phase == 0, pivots.singular, pivots.failed)

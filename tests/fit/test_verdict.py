@@ -1,0 +1,220 @@
+"""A success is a minimum, a minimum is a success, and a doubtful fit gets a second attempt."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxopt_bp as bp
+from jaxopt_bp.fit import minimum
+from tests.curvature.dense import misfit, network, rows
+from tests.fit.curve import LOSS, NOISY, OPTIMUM, START, T, assert_same, status
+
+# NIST's BoxBOD, whose certified minimum is 1168.0089.
+BOX = bp.squared_error(lambda p, row: p[0] * (1 - jnp.exp(-p[1] * row[0])) - row[1])
+BOX_DATA = np.array([1.0, 2, 3, 5, 7, 10]), np.array([109.0, 149, 149, 191, 213, 224])
+PLATEAU = np.array([170.0, 60])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("start", [(1, 1), (1, 0.1), (1, 8), PLATEAU])
+def test_boxbod_leaves_its_plateau(start, dtype):
+    with jax.enable_x64(dtype == "float64"):
+        result = bp.fit(BOX, np.array(start, dtype), BOX_DATA)
+    assert status(result) == "CONVERGED" and result.loss == pytest.approx(1168.0089, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "optimizer", [bp.levenberg_marquardt(damping="marquardt"), bp.gauss_newton(), optax.lbfgs()]
+)
+def test_a_method_that_stays_on_a_plateau_fails_and_names_the_parameter(optimizer, x32):
+    loss = bp.squared_error(lambda p, row: BOX.groups[0].function([p["top"], p["k"][1]], row))
+    result = bp.fit(
+        loss, {"top": jnp.array(170.0), "k": jnp.array([1.0, 200])}, BOX_DATA, optimizer
+    )
+    assert (status(result), result.success) == ("STALLED", False)
+    assert "no effect   params['k'][0], params['k'][1]" in repr(result)
+
+
+def test_the_one_two_one_network_does_not_call_its_valley_a_minimum(x32):
+    sigmoid = jax.nn.sigmoid
+    net = lambda w, b, p: sigmoid(sigmoid(w * p + b) + sigmoid(10 * p + 5) - 1)
+    loss = bp.squared_error(lambda free, p: net(*free, p) - net(10.0, -5.0, p))
+    inputs = np.linspace(-2, 2, 41)
+    result = bp.fit(loss, jnp.array([0.0, -8]), inputs)
+    assert result.success
+    assert_same(result.params, np.array([10, -5]), rtol=1e-3)
+    stuck = bp.fit(loss, jnp.array([1251.0, -626]), inputs, bp.gauss_newton())
+    assert stuck.success == (stuck.loss < 1e-9)
+
+
+def test_parameters_that_run_off_together_are_no_minimum():
+    """An exponential approaches a line as its size grows without end and its rate vanishes."""
+    loss = bp.squared_error(lambda p, x: p[0] + p[1] * jnp.exp(-p[2] * x) - 1 + x)
+    result = bp.fit(loss, jnp.ones(3), np.linspace(0, 1, 12), bp.gauss_newton(), max_steps=5000)
+    assert result.success == (result.loss < 1e-12)
+    x = np.linspace(0, 1, 12)
+    wiggle = 0.01 * np.polynomial.Legendre.basis(5, [0, 1])(x)
+    wiggle -= np.polyval(np.polyfit(x, wiggle, 2), x)
+    loss = bp.squared_error(lambda p, row: p[0] + p[1] * jnp.exp(-p[2] * row[0]) - row[1])
+    result = bp.fit(loss, jnp.ones(3), (x, 1 - x + wiggle), max_steps=5000)
+    assert np.abs(result.params).max() > 1e3 and not result.success and "no effect" in repr(result)
+
+
+def peak(size):
+    """A peak that starts beside the data, where it has next to no effect."""
+    x = np.linspace(0, 10, size)
+    loss = bp.squared_error(
+        lambda p, row: p[0] * jnp.exp(-(((row[0] - p[1]) / p[2]) ** 2)) - row[1]
+    )
+    return loss, (x, 2 * np.exp(-((x - 4) ** 2)) + 0.01 * np.cos(7 * x))
+
+
+def test_a_peak_that_starts_outside_the_data_is_found(x32):
+    loss, data = peak(60)
+    result = bp.fit(loss, jnp.array([1.0, 40, 1]), data)
+    assert result.success
+    assert_same(np.abs(result.params), np.array([2, 4, 1]), rtol=0.01)
+
+
+def two_attempts():
+    """A start from which the first attempt at BoxBOD ends on the plateau."""
+    for rate in (4.0, 6.0, 8.0, 12.0):
+        result = bp.fit(BOX, np.array([1.0, rate]), BOX_DATA)
+        losses = result.history.loss[: result.num_steps + 1]
+        if (np.diff(losses) > 0).any():
+            return np.array([1.0, rate]), result, int(np.argmax(np.diff(losses) > 0))
+    raise AssertionError("No start needed a second attempt.")
+
+
+def test_both_attempts_share_one_history_and_one_budget_and_resume_exactly():
+    start, whole, turn = two_attempts()
+    assert whole.history.loss[turn] == pytest.approx(9771.5) and whole.success
+    for steps in (turn, turn + 1):
+        cut = bp.fit(BOX, start, BOX_DATA, max_steps=steps)
+        assert (status(cut), cut.num_steps) == ("MAX_STEPS", steps)
+        assert cut.loss == whole.history.loss[turn] == pytest.approx(BOX(cut.params, BOX_DATA))
+        rest = bp.fit(BOX, start, BOX_DATA, state=cut.state)
+        assert_same(rest.state, whole.state, rtol=1e-9)
+
+
+@pytest.mark.parametrize("count", [3, 200])
+def test_under_vmap_each_fit_makes_its_own_attempts(count):
+    start, alone, _ = two_attempts()
+    starts = np.where(np.arange(count)[:, None] % 3 == 1, start, [100, 0.75])
+    batch = jax.vmap(lambda start: bp.fit(BOX, start, BOX_DATA))(starts)
+    assert batch.success.all() and (batch.num_steps[::3] < 12).all()
+    assert_same(batch.loss, np.full(count, 1168.0089), rtol=1e-7)
+    steps = int(alone.num_steps) - 2  # The last digits decide when it ends.
+    for history in batch.history.loss[1::3]:
+        assert_same(history[:steps], alone.history.loss[:steps], rtol=1e-6)
+
+
+def large_residuals(x):
+    squares = x**2
+    sums = squares[:4] + 2 * squares[1:5] + 3 * squares[2:6] + 4 * squares[3:7] + 5 * squares[7]
+    return jnp.append(3 - 4 * x[:4], sums)
+
+
+Y = np.array([1.0, 2.5, 2.9, 4.2])
+X = np.arange(1.0, 5)
+LEFT_OVER = Y @ Y - (X @ Y) ** 2 / (X @ X)
+MINIMA = {
+    "large residuals": (large_residuals, np.ones(8), 10.2389734213),
+    "redundant sum": (lambda p: (p[0] + p[1]) * X - Y, [0, 0], LEFT_OVER),
+    "redundant product, from afar": (lambda p: p[0] * p[1] * X - Y, [1e-3, 1e-3], LEFT_OVER),
+    "redundant ratio": (lambda p: p[0] * X / p[1] - Y, [500, 1], LEFT_OVER),
+    "unused": (lambda p: p[0] * X - Y, [0, 7], LEFT_OVER),
+    "a feature of zeros": (lambda p: p[0] * X + p[1] * (0 * X) - Y, [0, 7], LEFT_OVER),
+    "a square at zero": (lambda p: jnp.append(p[0] * X - Y, 1 + p[1] ** 2), [0, 2], LEFT_OVER + 1),
+    "a truth of zero": (lambda p: p[0] + p[1] * (X - 2.5) - np.array([1, 2, 2, 1]), [1, 1], 1),
+    "singular and exact": (lambda p: jnp.stack([p[0] ** 2, p[0] * p[1], p[1] - 1]), [1, 2], 0),
+    "Freudenstein and Roth": (
+        lambda p: (
+            p[0]
+            + jnp.stack(
+                [-13 + ((5 - p[1]) * p[1] - 2) * p[1], -29 + ((1 + p[1]) * p[1] - 14) * p[1]]
+            )
+        ),
+        [0.5, -2],
+        48.98425,
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("name", MINIMA)
+def test_a_true_minimum_is_a_success(name, plain, dtype):
+    residual, start, least = MINIMA[name]
+    loss = (lambda p: jnp.sum(residual(p) ** 2)) if plain else bp.squared_error(residual)
+    with jax.enable_x64(dtype == "float64"):
+        result = bp.fit(loss, np.array(start, dtype))
+    assert status(result) == "CONVERGED" and result.loss <= least * (1 + 1e-5) + 1e-12
+    assert ("no effect   params[1]" in repr(result)) == (name in ("unused", "a feature of zeros"))
+
+
+@pytest.mark.parametrize("loss_of", [bp.squared_error, lambda f: lambda p: jnp.sum(f(p) ** 2)])
+def test_a_saddle_is_left_or_is_no_success(loss_of):
+    result = bp.fit(loss_of(lambda p: p[0] * p[1] * X - Y), np.zeros(2))
+    assert result.success == (result.loss == pytest.approx(LEFT_OVER))
+
+
+@pytest.mark.parametrize("optimizer", [None, optax.lbfgs()])
+def test_a_network_of_zeros_is_no_success(optimizer):
+    start = jax.tree.map(jnp.zeros_like, network((2, 6, 5, 1)))
+    assert not bp.fit(bp.squared_error(misfit), start, rows(50, 2), optimizer).success
+
+
+@pytest.mark.parametrize("most_dense", [0, 400])
+def test_a_plain_loss_on_a_pedestal_is_solved_or_is_no_success(most_dense, x32, monkeypatch):
+    monkeypatch.setattr(minimum, "_MOST_DENSE_PARAMETERS", most_dense)
+    t = np.linspace(0, 100, 200)
+    y = 101325 + 20 * np.exp(-t / 30)
+    loss = lambda p: jnp.sum((p[0] + p[1] * jnp.exp(-t / p[2]) - y) ** 2)
+    result = bp.fit(loss, np.array([1e5, 1, 10]))
+    assert result.success == (result.loss < 0.5)
+    assert bp.fit(loss, np.array([101325.0, 20, 30])).success
+
+
+def test_a_plain_loss_whose_hessian_cannot_be_traced():
+    host = lambda f, x: jax.pure_callback(f, jax.typeof(x), x, vmap_method="sequential")
+    cosh = jax.custom_vjp(lambda x: host(np.cosh, x))
+    cosh.defvjp(lambda x: (cosh(x), x), lambda x, cotangent: (host(np.sinh, x) * cotangent,))
+    loss = lambda p: jnp.sum(cosh(p - 2))
+    assert bp.fit(loss, np.zeros(3)).success
+    assert not bp.fit(loss, np.ones(3), None, optax.set_to_zero(), max_steps=30).success
+
+
+def test_weight_decay_before_the_method_gives_the_regularised_minimum():
+    chain = optax.chain(optax.add_decayed_weights(5.0), bp.levenberg_marquardt())
+    result = bp.fit(LOSS, OPTIMUM, NOISY, chain)
+    assert status(result) == "CONVERGED" and result.loss == pytest.approx(
+        LOSS(result.params, NOISY)
+    )
+    assert_same(result.params, bp.fit(LOSS.replace(weight_decay=2.5), START, NOISY).params, 1e-6)
+
+
+def test_a_method_that_has_left_its_best_point_has_not_converged_there():
+    chain = optax.chain(optax.add_decayed_weights(5.0), optax.sgd(0.02))
+    assert not bp.fit(LOSS, OPTIMUM, NOISY, chain, max_steps=3000).success
+
+
+@pytest.mark.parametrize(
+    "make", [bp.levenberg_marquardt, bp.gauss_newton, bp.bayesian_regularization]
+)
+def test_a_chain_of_one_link_changes_nothing(make):
+    start, _, _ = two_attempts()
+    outcome = lambda result: (result.params, result.status, result.num_steps, result.history)
+    bare = bp.fit(BOX, start, BOX_DATA, make())
+    for wrapped in (optax.chain(optax.chain(make())), optax.named_chain(("only", make()))):
+        result = bp.fit(BOX, start, BOX_DATA, wrapped)
+        assert_same(outcome(result), outcome(bare))
+        assert repr(result) == repr(bare)
+
+
+def test_a_constraint_after_the_method_is_never_broken():
+    chain = optax.chain(bp.levenberg_marquardt(), optax.keep_params_nonnegative())
+    result = bp.fit(LOSS, START + 0.2, (T, NOISY[1] - 0.8), chain)
+    assert result.params.min() >= 0 and not result.success
