@@ -65,16 +65,14 @@ def only_where[T](flag: jax.Array, function: Callable[[T], T], operand: T) -> T:
             put = lambda array, block: array.at[places].set(block, mode="drop")
             return put(flags, False), jax.tree.map(put, results, found)
 
-        results = jax.lax.while_loop(lambda carry: jnp.any(carry[0]), next_block, (flags, operand))[
-            1
-        ]
+        _, results = jax.lax.while_loop(lambda c: jnp.any(c[0]), next_block, (flags, operand))
         return results, jax.tree.map(lambda _: True, results)
 
     return run(flag, operand, constants)
 
 
 def one_at_a_time[T](function: Callable[[], T]) -> T:
-    """`function()`, which `vmap` will run for one element after another, unless they are sharded."""
+    """`function()`, which `vmap` runs for one element after another, unless they are sharded."""
     hoisted, constants = hoist_constants(function)
     run = custom_vmap(hoisted)
 

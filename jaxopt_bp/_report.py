@@ -1,5 +1,7 @@
 """The one record through which an optimizer tells `fit` what it is and what it found."""
 
+import functools
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -110,12 +112,8 @@ def read_report(state: PyTree) -> Report:
     """The report of any optimizer, from the links and wrappers in its state."""
     if hasattr(state, "report"):
         return state.report()
-    if type(state) in (tuple, dict):  # `optax.chain` and `optax.named_chain`.
-        report = Report()
-        for link in state.values() if type(state) is dict else state:
-            report = report.then(read_report(link))
-        # JAX sorts a dict, which hides its last link.
-        return report if type(state) is tuple else report._replace(value_and_grad=None)
+    if (links := _links(state)) is not None:
+        return functools.reduce(Report.then, map(read_report, links), Report())
     if isinstance(state, optax.InjectStatefulHyperparamsState):
         return _by_convention(state.hyperparams).then(read_report(state.inner_state))
     own = _by_convention(state._asdict()) if _is_record(state) else Report()
@@ -130,8 +128,7 @@ def reports_loss(state: PyTree) -> bool:
     """Whether this is a least-squares method with no other link, so that its findings are final."""
     if isinstance(state, optax.InjectStatefulHyperparamsState):
         return reports_loss(state.inner_state)
-    if type(state) in (tuple, dict):
-        links = list(state.values() if type(state) is dict else state)
+    if (links := _links(state)) is not None:
         return len(links) == 1 and reports_loss(links[0])
     return isinstance(getattr(state, "info", None), StepInfo)
 
@@ -141,6 +138,13 @@ def all_records(state: PyTree) -> Iterator[Any]:
     for record in _records(state):
         yield record
         yield from all_records(tuple(record))
+
+
+def _links(state: PyTree) -> tuple | None:
+    """The states in that of `optax.chain` or `optax.named_chain`."""
+    if isinstance(state, OrderedDict):
+        return tuple(state.values())
+    return state if type(state) is tuple else None
 
 
 def _by_convention(fields: dict[str, Any]) -> Report:

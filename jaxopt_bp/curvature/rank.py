@@ -17,7 +17,7 @@ from jaxopt_bp.objectives.restricted import Restricted, find_objective
 
 
 def numerical_rank(loss: Restricted, params: PyTree, data: PyTree, args: PyTree) -> jax.Array:
-    """How many directions rise above rounding once J has unit columns; a fraction if one nearly does."""
+    """How many directions of J, with unit columns, rise above rounding. It can be fractional."""
 
     def count(params: PyTree, data: PyTree, shared: Any, devices: Devices) -> jax.Array:
         objective, complete, _ = find_objective("fit", shared[0])

@@ -74,7 +74,7 @@ class Progress(NamedTuple):
         )
 
     def postponed(self) -> "Progress":
-        """After each check that finds no minimum the next waits longer, so that they cost little."""
+        """After each check that finds no minimum the next waits longer, so they cost little."""
         return self._replace(patience=2 * self.patience)
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxopt_bp._trees import PyTree, is_array
 
-# Rounding to 32 bits may blur a column by this share of its spread.
+# Rounding to 32 bits may move a column by this share of its spread.
 _TOLERATED_BLUR = 1e-3
 
 

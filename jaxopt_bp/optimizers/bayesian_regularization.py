@@ -76,7 +76,7 @@ def bayesian_regularization(
     full batch and standardised inputs, but no validation set.
 
     It warms up with eight or more plain steps, which find the signal and the units of the weights.
-    Each later update lowers E + Σ λ‖w‖² for the loss E, then moves λ towards γ_w·E / ((m - γ)·‖w‖²).
+    Each later update lowers E + Σ λ‖w‖² for the loss E, and moves λ towards γ_w·E/((m - γ)·‖w‖²).
     Here m counts residuals, γ = tr(JᵀJ(JᵀJ + λ)⁻¹) is the effective number of parameters, and γ_w
     is the share of the weights w. A model with several weight matrices has a λ for each and one
     for all other leaves; any other model has a single λ. `info.stalled` tells `fit` to stop once

@@ -66,8 +66,8 @@ def corrected_step(
     """Solves, evaluates, and solves again with the true residuals while that adds to the gain.
 
     A shorter step aims to remove only a fraction of the residuals, so the same factorization
-    serves. `momentum` is a linear term that the step descends, but is not judged by. Nothing more is
-    tried once the gain at stake is below `rounding`, and nothing at all unless it is `wanted`.
+    serves. `momentum` is a linear term that the step descends, but is not judged by. Nothing more
+    is tried once the gain at stake is below `rounding`, and nothing at all unless it is `wanted`.
     """
     model, dtype = factor.model, factor.shift.dtype
     terms = [term for term in (regularization.linear, momentum) if term is not None]

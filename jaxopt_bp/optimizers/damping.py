@@ -21,8 +21,8 @@ FASTEST_FALL = 0.1
 RELATIVE_RANGE, LEAF_RANGE, EVEN_RANGE = 1e2, 1e3, 1e6
 # Several leaves this long, or this many parameters in all, are taken for coefficients of one kind.
 LONG_LEAF, MANY_PARAMETERS = 8, 64
-# Output weights up to this size leave a network's damping μI.
-PLAIN_UNITS = 30.0
+# Output weights between 1/100 and 30 leave a network's damping μI.
+PLAIN_UNITS, _PLAIN_SMALL_UNITS = 30.0, 100.0
 # How strongly a minibatch's verdict moves the damping, and after how many steps that fades.
 _VERDICT_WEIGHT, _VERDICT_STEPS = 0.25, 30
 _ANNEALING = 2.0
@@ -48,10 +48,14 @@ class Scaling(NamedTuple):
         norms = jnp.nan_to_num(earlier._norms(model, diagonal))
         return self._replace(columns=model.layout.to_leaf_order(norms))
 
-    def squared_scales(self, model: LinearModel, diagonal: jax.Array) -> jax.Array:
+    def squared_scales(
+        self, model: LinearModel, diagonal: jax.Array, minibatch: bool = False
+    ) -> jax.Array:
         """D², in the model's units, for a JᵀJ with this `diagonal`."""
         norms = self._norms(model, diagonal)
         sizes = jnp.maximum(jnp.abs(model.point), jnp.abs(model.from_step(self.start)))
+        # Under a μ that never falls far, a parameter damped for being small would stay small.
+        sizes = None if minibatch else sizes
         if model.layout.is_network:
             scales = _network_scales(model, diagonal, norms, sizes)
         else:
@@ -76,11 +80,11 @@ def initial_scaling(params: PyTree, is_identity: bool) -> Scaling:
 
 
 def _curve_scales(
-    model: LinearModel, norms: jax.Array, sizes: jax.Array, is_second: jax.Array
+    model: LinearModel, norms: jax.Array, sizes: jax.Array | None, is_second: jax.Array
 ) -> jax.Array:
     """The first attempt's scales do not depend on units. The second's are as even as may be."""
     layout, columns = model.layout, norms / model.column_unit
-    (largest, reach), _ = reduce_together(maxima=[norms, columns * sizes])
+    (largest, reach), _ = reduce_together([norms, columns if sizes is None else columns * sizes])
     even = jnp.minimum(largest / model.column_unit, EVEN_RANGE * columns)
     first = _relative(columns, sizes, reach)
     long_leaves = sum(part.size >= LONG_LEAF for part in layout.parts)
@@ -91,7 +95,7 @@ def _curve_scales(
 
 
 def _network_scales(
-    model: LinearModel, diagonal: jax.Array, columns: jax.Array, sizes: jax.Array
+    model: LinearModel, diagonal: jax.Array, columns: jax.Array, sizes: jax.Array | None
 ) -> jax.Array:
     """1 throughout, unless the targets have units that the output layer has to take on."""
     in_network, is_output = model.layout.in_network, model.layout.in_output_layer
@@ -104,8 +108,10 @@ def _network_scales(
     return jnp.where(in_network, scales, _relative(columns, sizes, unit * hidden) / unit)
 
 
-def _relative(columns: jax.Array, sizes: jax.Array, reach: jax.Array) -> jax.Array:
+def _relative(columns: jax.Array, sizes: jax.Array | None, reach: jax.Array) -> jax.Array:
     """Damps each parameter's change relative to its size, within a range above its column."""
+    if sizes is None:
+        return columns
     highest = jnp.where(columns > 0, RELATIVE_RANGE * columns, jnp.inf)
     return jnp.fmax(jnp.fmin(reach / sizes, highest), columns)
 
@@ -121,7 +127,9 @@ def output_unit(model: LinearModel, diagonal: jax.Array | None = None) -> jax.Ar
     needed = model.data_loss.astype(largest.dtype) / largest
     size = jnp.sqrt(jnp.maximum(squares / int(is_output.sum()), needed))
     # Beyond the ordinary sizes it catches up quickly, but without a jump.
-    return jnp.maximum(jnp.minimum((size / PLAIN_UNITS) ** 2, size), 1)
+    large = jnp.maximum(jnp.minimum((size / PLAIN_UNITS) ** 2, size), 1)
+    small = jnp.minimum(jnp.maximum((size * _PLAIN_SMALL_UNITS) ** 2, size), 1)
+    return jnp.where(size > 0, large * small, 1)
 
 
 class Range(NamedTuple):

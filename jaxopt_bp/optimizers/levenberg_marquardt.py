@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_bp._batching import any_in_batch
 from jaxopt_bp._checks import check_choice, check_count, check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._report import Report, Restart, StepInfo
@@ -24,7 +25,7 @@ from jaxopt_bp.curvature.sharding import place_like
 from jaxopt_bp.linesearch.vectors import zeros_like
 from jaxopt_bp.optimizers import convergence
 from jaxopt_bp.optimizers import damping as rules
-from jaxopt_bp.optimizers.corrections import Backtracking, Proposal, Trial, corrected_step
+from jaxopt_bp.optimizers.corrections import Backtracking, Proposal, Trial, corrected_step, evaluate
 from jaxopt_bp.optimizers.least_squares import (
     FORMAT_VERSION,
     Regularization,
@@ -40,6 +41,8 @@ MOMENTUM = 0.5
 HALVINGS = 1
 # Near the rounding floor a prediction includes this many rounding errors that no step can remove.
 NOISE_ALLOWANCE = 100
+# A new network's output layer is cleared if that leaves less than this share of the loss.
+CLEARING = 1e-2
 # So few parameters need this many steps only in a valley that another scaling may avoid.
 _FEW_PARAMETERS, ATTEMPT_STEPS = 12, 300
 
@@ -276,7 +279,7 @@ def damped_update(
     search = _Search(
         damping=damping,
         attempts=jnp.int32(0),
-        best=Trial(zero, model.loss, jnp.zeros_like(damping)),
+        best=_step_to_beat(model, regularization, state),
         course=convergence.begin(convergence.BEFORE_TEST, info.finite),
         solver=state.solver.exact(settings.corrections == 0),
         readings=(zero, blank),
@@ -302,6 +305,27 @@ def damped_update(
     return updates, state, reading
 
 
+def _step_to_beat(
+    model: LinearModel, regularization: Regularization, state: LevenbergMarquardtState
+) -> Trial:
+    """No step, or the one that clears the output layer of a new network that dwarfs its targets.
+
+    Ordinary steps would only make its large output weights cancel, and lose the digits.
+    """
+    zero, is_output = jnp.zeros_like(model.point), model.layout.in_output_layer
+    unmoved = Trial(zero, model.loss, jnp.zeros((), zero.dtype))
+    if not (model.layout.is_network and is_output.any()):
+        return unmoved
+
+    def cleared() -> Trial:
+        step = regularization.masked(jnp.where(is_output, -model.point, 0))
+        trial, _ = evaluate(model, regularization, step)
+        return optax.tree.where(is_new & (trial.loss < CLEARING * model.loss), trial, unmoved)
+
+    is_new = (state.count == 0) & (state.scaling.stage != rules.IDENTITY)
+    return jax.lax.cond(any_in_batch(is_new), cleared, lambda: unmoved)
+
+
 class _Attempts:
     """The attempts on one system. One loop serves damped steps and the test, and compiles once."""
 
@@ -317,11 +341,10 @@ class _Attempts:
         self.model, self.regularization, self.system = model, regularization, system
         self.settings, self.carried = settings, carried
         self.test = convergence.ConvergenceTest(model, regularization, system)
-        self.scales = state.scaling.squared_scales(model, system.diagonal)
+        minibatch = settings.schedule == "minibatch"
+        self.scales = state.scaling.squared_scales(model, system.diagonal, minibatch)
         diagonal = regularization.masked(system.diagonal)
-        self.range = rules.find_range(
-            model, diagonal, self.scales, settings.schedule == "minibatch"
-        )
+        self.range = rules.find_range(model, diagonal, self.scales, minibatch)
 
     def next(self, search: _Search) -> _Search:
         search = search._replace(damping=self.range.clip(search.damping))

@@ -184,7 +184,7 @@ def _safeguarded_rule(
 
     accepted, distance = found.info.accepted, found.step * length
     next_radius = jnp.where(found.step < first_step, distance, jnp.maximum(radius, 2 * distance))
-    # Steps lost in rounding must not confine the steps on the next batch.
+    # Steps lost in rounding must not limit the steps on the next batch.
     floor = jnp.sqrt(eps) * params_norm
     next_radius = jnp.where(accepted, jnp.maximum(next_radius, floor), distance)
     bounded = (accepted | found.unfinished) & jnp.isfinite(next_radius)

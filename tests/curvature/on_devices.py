@@ -61,11 +61,11 @@ def four_devices():
     )
 
     params, data = problem(64)
-    lanes = jax.device_put(
+    batch = jax.device_put(
         rows(4, 256).reshape(4, 64, 4), NamedSharding(auto, PartitionSpec("rows"))
     )
     loss_on = lambda x: fit(params, data | {"fit": x}).loss
-    np.testing.assert_allclose(jax.jit(jax.vmap(loss_on))(lanes)[3], loss_on(np.asarray(lanes)[3]))
+    np.testing.assert_allclose(jax.jit(jax.vmap(loss_on))(batch)[3], loss_on(np.asarray(batch)[3]))
 
     last = jax.devices()[-1]
     result = fit(*jax.device_put(problem(64), last))

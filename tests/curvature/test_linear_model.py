@@ -75,17 +75,15 @@ def test_a_shift_for_each_coordinate_and_a_mask(form, precise):
     np.testing.assert_allclose(flat(diagonal), np.sum(jacobian**2, 0), rtol=1e-9)
     variances = np.diag(np.linalg.inv(matrix))
     if form == "cg":
-        assert np.isnan(log_determinant) and flat(inverse).sum() == pytest.approx(
-            variances.sum(), rel=0.1
-        )
+        assert np.isnan(log_determinant)
+        assert flat(inverse) @ shifts == pytest.approx(variances @ shifts[kept], rel=0.1)
         return
     assert log_determinant == pytest.approx(
         np.linalg.slogdet(matrix)[1] - np.log(shifts[kept]).sum()
     )
     assert flat(inverse).sum() == pytest.approx(variances.sum())
-    exact = slice(
-        kept[:3].sum() if form == "dual" else None
-    )  # The dual form averages over a layer's outputs.
+    # The dual form averages over a layer's outputs.
+    exact = slice(kept[:3].sum() if form == "dual" else None)
     np.testing.assert_allclose(flat(inverse)[kept][exact], variances[exact])
 
 

@@ -20,8 +20,8 @@ def test_one_bad_fit_spares_the_rest_of_a_batch(method):
     )
     batch = jax.jit(jax.vmap(run))(ys)
     assert "7 CONVERGED, 1 NON_FINITE" in repr(batch)
-    for lane, y in enumerate(ys):
-        mapped, alone = jax.tree.map(lambda x, lane=lane: x[lane], batch), run(y)
+    for index, y in enumerate(ys):
+        mapped, alone = jax.tree.map(lambda x, index=index: x[index], batch), run(y)
         assert (status(mapped), mapped.num_steps) == (status(alone), alone.num_steps)
         assert_same(mapped.params, alone.params, rtol=1e-7)
         assert_same(mapped.history.loss, alone.history.loss, rtol=1e-5, atol=1e-13)
@@ -72,8 +72,8 @@ def test_derivatives_match_differences_from_cold_and_converged_starts(mode, opti
     starts = np.array([START, solve(NOISY[1], 1.0)[:3]])
     derive = lambda start: mode(solve, (0, 1, 2))(NOISY[1], 1.0, start, optimizer)
     by_data, by_args, by_start = jax.jit(jax.vmap(derive))(starts)
-    for lane in range(2):
-        assert_same(np.array([by_data[lane] @ Y_PUSH, by_args[lane]]), differences, 1e-3, 1e-4)
+    for index in range(2):
+        assert_same(np.array([by_data[index] @ Y_PUSH, by_args[index]]), differences, 1e-3, 1e-4)
     assert not by_start.any()
 
 

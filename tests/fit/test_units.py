@@ -103,6 +103,6 @@ def test_a_coefficient_in_odd_units_beside_a_network():
 def test_a_network_takes_on_the_units_of_its_targets(x32):
     x = rows(200, 1)
     loss = bp.squared_error(lambda p, row: forward(p, row[0]) - row[1], reduction="mean")
-    for unit in (1e-6, 1, 1e6):
+    for unit in (1e-12, 1e-6, 1, 1e6, 1e12):
         start, data = network((1, 12, 1), dtype="float32"), (x, unit * (2 + np.sin(4 * x)))
-        assert bp.fit(loss, start, data, max_steps=60).loss < (1e-3 * unit) ** 2
+        assert bp.fit(loss, start, data, max_steps=60).loss < (1e-4 * unit) ** 2

@@ -52,9 +52,9 @@ def test_the_one_two_one_network_does_not_call_its_valley_a_minimum(x32):
 def test_parameters_that_run_off_together_are_no_minimum():
     """An exponential approaches a line as its size grows without end and its rate vanishes."""
     loss = bp.squared_error(lambda p, x: p[0] + p[1] * jnp.exp(-p[2] * x) - 1 + x)
-    result = bp.fit(loss, jnp.ones(3), np.linspace(0, 1, 12), bp.gauss_newton(), max_steps=5000)
-    assert result.success == (result.loss < 1e-12)
     x = np.linspace(0, 1, 12)
+    result = bp.fit(loss, jnp.ones(3), x, bp.gauss_newton(), max_steps=5000)
+    assert np.abs(result.params).max() > 1e3 and not result.success
     wiggle = 0.01 * np.polynomial.Legendre.basis(5, [0, 1])(x)
     wiggle -= np.polyval(np.polyfit(x, wiggle, 2), x)
     loss = bp.squared_error(lambda p, row: p[0] + p[1] * jnp.exp(-p[2] * row[0]) - row[1])
@@ -104,7 +104,7 @@ def test_under_vmap_each_fit_makes_its_own_attempts(count):
     start, alone, _ = two_attempts()
     starts = np.where(np.arange(count)[:, None] % 3 == 1, start, [100, 0.75])
     batch = jax.vmap(lambda start: bp.fit(BOX, start, BOX_DATA))(starts)
-    assert batch.success.all() and (batch.num_steps[::3] < 12).all()
+    assert batch.success.all() and (batch.num_steps[::3] < alone.num_steps).all()
     assert_same(batch.loss, np.full(count, 1168.0089), rtol=1e-7)
     steps = int(alone.num_steps) - 2  # The last digits decide when it ends.
     for history in batch.history.loss[1::3]:
@@ -146,9 +146,12 @@ MINIMA = {
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("plain", [False, True])
 @pytest.mark.parametrize("name", MINIMA)
-def test_a_true_minimum_is_a_success(name, plain, dtype):
+def test_a_true_minimum_is_a_success(name, plain, dtype, monkeypatch):
     residual, start, least = MINIMA[name]
     loss = (lambda p: jnp.sum(residual(p) ** 2)) if plain else bp.squared_error(residual)
+    # JAX remembers a captured NumPy array's dtype from one mode to the other.
+    monkeypatch.setitem(globals(), "X", X.copy())
+    monkeypatch.setitem(globals(), "Y", Y.copy())
     with jax.enable_x64(dtype == "float64"):
         result = bp.fit(loss, np.array(start, dtype))
     assert status(result) == "CONVERGED" and result.loss <= least * (1 + 1e-5) + 1e-12

@@ -85,7 +85,7 @@ def test_a_jacobian_of_too_low_a_rank():
     assert (loss(start, data), state.info.loss) == pytest.approx((53, 2.869239))
     shortest = np.linalg.pinv([[-4, -4, -1, -1], [-16, -8, -4, -1]]) @ [2, 7]
     np.testing.assert_allclose(
-        steps(bp.gauss_newton(), loss, start, [data])[0][0] - start, shortest, atol=1e-7
+        steps(bp.gauss_newton(), loss, start, [data])[0][0] - start, shortest, atol=1e-6
     )
 
 

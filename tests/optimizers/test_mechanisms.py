@@ -38,7 +38,7 @@ def test_the_gain_ratio_sets_the_next_damping(ratio, is_easy, was_halved, expect
 
 
 def test_rejections_raise_the_damping_by_2_4_8():
-    # For x² = 16 from 1 the step is 30 / (4 + μ), and the loss falls below 225 once that is under 4.57.
+    # For x² = 16 from 1 the step is 30 / (4 + μ), and lowers the loss once it is under 4.57.
     step, state = update(SQUARE, 1.0, args=16.0, initial_damping=0.05, corrections=0)
     assert (step, state.info.attempts) == (pytest.approx(30 / (4 + 0.05 * 2 * 4 * 8)), 4)
 
@@ -64,9 +64,10 @@ def test_corrections_end_once_they_add_little():
 
 
 def test_a_half_step_spares_a_factorization():
-    # For x² = 9 from 1 the full step of 4 raises the loss from 64 to 256, and half of it is exact.
-    step, state = update(SQUARE, 1.0, args=9.0, initial_damping=1e-12)
-    assert (step, state.info.attempts, state.damping) == (pytest.approx(2), 1, pytest.approx(2e-12))
+    # For x² = 16 from 1 the step of 7.5 takes the residual from -15 to 56, and half of it to 6.6.
+    step, state = update(SQUARE, 1.0, args=16.0, initial_damping=1e-9)
+    assert (step, state.info.attempts) == (pytest.approx(3.75), 1)
+    assert state.damping == pytest.approx(2e-9)
 
 
 def test_momentum_draws_the_step_towards_half_of_the_last():
@@ -128,6 +129,15 @@ def test_a_network_has_one_scale_but_for_the_units_of_its_targets(unit):
     np.testing.assert_allclose(
         flat(step), -np.linalg.solve(matrix, jacobian.T @ residuals), rtol=1e-6
     )
+
+
+@pytest.mark.parametrize(("unit", "is_cleared"), [(1e-9, True), (1, False)])
+def test_a_new_network_that_dwarfs_its_targets_has_its_output_layer_cleared(unit, is_cleared):
+    params, x = network((2, 6, 1)), rows(40, 2)
+    loss = bp.squared_error(lambda p, x, unit: forward(p, x) - unit * jnp.sin(x[0]))
+    step, state = update(loss, params, x, unit)
+    assert (flat(step) == np.append(np.zeros(18), -flat(params)[18:])).all() == is_cleared
+    assert (state.info.loss / unit**2 == pytest.approx(np.sum(np.sin(x[:, 0]) ** 2))) == is_cleared
 
 
 def test_the_convergence_test_takes_the_step_that_the_damping_hid():

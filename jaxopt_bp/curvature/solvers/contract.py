@@ -16,6 +16,7 @@ LEAST_PIVOT = 64
 SINGULAR_PIVOT = 10**4
 # Cholesky needs this many eps, by the bytes of the dtype. QR costs more, so float64 waits longer.
 LEAST_PLAIN_PIVOT = {4: 200, 8: 20}
+# Passes of iterative refinement on an ill-conditioned system.
 REFINEMENTS = 1
 
 
@@ -112,7 +113,7 @@ class Factor(abc.ABC):
         return vector if self.free is None else jnp.where(self.free, vector, 0)
 
     def inverse_diagonal(self) -> jax.Array:
-        """The diagonal of H⁻¹, and zero where a coordinate is held. A solver gives this or the next."""
+        """The diagonal of H⁻¹; zero where held. A solver defines this or `leverages`."""
         return self.masked((1 - self.leverages()) / self.shift)
 
     def leverages(self) -> jax.Array:
