@@ -34,7 +34,8 @@ SWITCHES: dict[str, tuple[str, Any]] = {
     "relative scales": (f"{DAMPING}.RELATIVE_RANGE", 1),
     "largest columns": (f"{DAMPING}.Scaling.remembering", lambda self, *_: self),
     "scales by leaf": (f"{DAMPING}.LONG_LEAF", math.inf),
-    "output unit": (f"{DAMPING}.PLAIN_UNITS", math.inf),
+    "output unit": (f"{DAMPING}.output_unit", lambda *_: 1),
+    "clearing the output": (f"{LM}.CLEARING", 0),
     "cautious start": (f"{DAMPING}.MOST_CAUTIOUS", 1e-3),
     "second attempt": (f"{DAMPING}.FIRST_ATTEMPT", 2),
     "limit on an attempt": (f"{LM}.ATTEMPT_STEPS", 10**8),
@@ -54,10 +55,10 @@ def _basis(seed: int) -> Task:
     return Task({"fit": misfit}, {"fit": x}, start, error, (1e-5,))
 
 
-def _prices(seed: int) -> Task:
-    """A surface whose targets are about 100,000."""
+def _in_units(unit: float, seed: int) -> Task:
+    """A surface whose targets have this size."""
     x = np.random.default_rng(seed).uniform(-1, 1, (1024, 2))
-    y = 1e5 * np.sin(3 * x[:, :1]) * np.cos(2 * x[:, 1:])
+    y = unit * np.sin(3 * x[:, :1]) * np.cos(2 * x[:, 1:])
     return tasks.regression(x, y, (16, 16), seed)._replace(marks=(1e-4,))
 
 
@@ -66,7 +67,8 @@ def _races(folder: Path) -> dict[str, Callable[[int], Task]]:
         **{name: tasks.TASKS[name] for name in ("surface", "poisson", "arm", "wide")},
         "airfoil": lambda seed: tasks.airfoil(seed, folder / "tables"),
         "basis": _basis,
-        "prices": _prices,
+        "huge": lambda seed: _in_units(1e5, seed),
+        "tiny": lambda seed: _in_units(1e-9, seed),
         "long": lambda seed: tasks.surface(seed, 100_000, 16)._replace(marks=(1e-3,)),
         "large": lambda seed: tasks.surface(seed, 8192, 56)._replace(marks=(1e-2,)),
     }
@@ -85,8 +87,7 @@ def measure(name: str, options: argparse.Namespace) -> Record:
     budget = options.seconds / (3 if name == "float32" else 1)
     runs = race.measure(OURS, drawn, drawn[0].marks, budget)["runs"]
     values = [min(run["errors"]) if name == "float32" else run["seconds"][-1] for run in runs]
-    steps = statistics.geometric_mean(len(run["seconds"]) for run in runs)
-    return {"value": statistics.geometric_mean(values), "blocks": steps}
+    return {"value": statistics.geometric_mean(values)}
 
 
 def _cell(found: Record, default: Record) -> str:

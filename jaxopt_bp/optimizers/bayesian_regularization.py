@@ -75,7 +75,7 @@ def bayesian_regularization(
     It stands in a chain as `levenberg_marquardt` does and takes the same keywords. It needs the
     full batch and standardised inputs, but no validation set.
 
-    It warms up with eight or more plain steps, which find the signal and the units of the weights.
+    It warms up with plain steps, eight or more for residuals, to find the signal and its units.
     Each later update lowers E + Σ λ‖w‖² for the loss E, and moves λ towards γ_w·E/((m - γ)·‖w‖²).
     Here m counts residuals, γ = tr(JᵀJ(JᵀJ + λ)⁻¹) is the effective number of parameters, and γ_w
     is the share of the weights w. A model with several weight matrices has a λ for each and one
@@ -213,6 +213,7 @@ def _rates_after_warm_up(
     """Zeros, until plain steps have found the signal and the size of the weights that carry it."""
     explained, (least, most) = evidence.explained_loss(model), _WARM_UP_STEPS
     has_signal = (explained > model.data_loss) | (inner.count >= most)
-    has_slowed = 2 * inner.info.loss >= model.to_loss(model.loss)
-    is_over = inner.info.stalled | ((inner.count >= least) & has_signal & has_slowed)
+    has_slowed = (inner.count >= least) & (2 * inner.info.loss >= model.to_loss(model.loss))
+    # Logits have no units to find, and on separable data would grow without end.
+    is_over = inner.info.stalled | (has_signal & (has_slowed | evidence.classifies(model)))
     return jnp.where(is_over, evidence.first_rates(model, factors, explained), 0)

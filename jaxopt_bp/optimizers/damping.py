@@ -21,8 +21,8 @@ FASTEST_FALL = 0.1
 RELATIVE_RANGE, LEAF_RANGE, EVEN_RANGE = 1e2, 1e3, 1e6
 # Several leaves this long, or this many parameters in all, are taken for coefficients of one kind.
 LONG_LEAF, MANY_PARAMETERS = 8, 64
-# Output weights between 1/100 and 30 leave a network's damping μI.
-PLAIN_UNITS, _PLAIN_SMALL_UNITS = 30.0, 100.0
+# Output weights between these sizes leave a network's damping μI.
+_LEAST_PLAIN_UNIT, _MOST_PLAIN_UNIT = 0.01, 30.0
 # How strongly a minibatch's verdict moves the damping, and after how many steps that fades.
 _VERDICT_WEIGHT, _VERDICT_STEPS = 0.25, 30
 _ANNEALING = 2.0
@@ -127,8 +127,8 @@ def output_unit(model: LinearModel, diagonal: jax.Array | None = None) -> jax.Ar
     needed = model.data_loss.astype(largest.dtype) / largest
     size = jnp.sqrt(jnp.maximum(squares / int(is_output.sum()), needed))
     # Beyond the ordinary sizes it catches up quickly, but without a jump.
-    large = jnp.maximum(jnp.minimum((size / PLAIN_UNITS) ** 2, size), 1)
-    small = jnp.minimum(jnp.maximum((size * _PLAIN_SMALL_UNITS) ** 2, size), 1)
+    large = jnp.maximum(jnp.minimum((size / _MOST_PLAIN_UNIT) ** 2, size), 1)
+    small = jnp.minimum(jnp.maximum((size / _LEAST_PLAIN_UNIT) ** 2, size), 1)
     return jnp.where(size > 0, large * small, 1)
 
 

@@ -15,10 +15,10 @@ from jaxopt_bp.optimizers.least_squares import Regularization, reported_loss
 _SETTLED = 1e-4
 # The update has many fixed points. A decay that starts high and changes slowly, so that the weights
 # can follow, ends at a simpler network with a lower test error. Too high a one ends at the mean.
-_FIRST_PENALTY = 0.05
+_FIRST_PENALTY, _FIRST_PENALTY_ON_LOGITS = 0.05, 0.8
 _SLOW_CHANGE, _FAST_CHANGE = 1.15, 2.0
 # Large hidden weights make needlessly sharp units, and start with up to this much more decay.
-_SHARPNESS = 8.0
+_SHARPNESS = 4.0
 
 
 class Estimates(NamedTuple):
@@ -48,6 +48,10 @@ def blank_estimates(rates: jax.Array) -> Estimates:
     return Estimates(rates, rates, unknown, unknown, unknown, unknown, jnp.array(False))
 
 
+def classifies(model: LinearModel) -> bool:
+    return isinstance(model.problem.objective.criterion, CrossEntropy)
+
+
 def decay_factors(model: LinearModel, decaying: jax.Array) -> jax.Array:
     """The factor on its leaf's decay at each coordinate, given which are `decaying` at all."""
     layout = model.layout
@@ -62,14 +66,17 @@ def explained_loss(model: LinearModel) -> jax.Array:
     """About how much of the targets' variation the model has taken up."""
     is_output = model.layout.in_output_layer
     weights = jnp.where(is_output, model.point, 0) if is_output.any() else model.point
+    if classifies(model):  # Saturated logits have no curvature to show what they explain.
+        return jnp.maximum(model.evaluate(-weights)[0] - model.loss, 0)
     outputs = model.predict(optax.tree.zeros_like(model.residuals), weights)
     return model.devices.total(jnp.sum((z - jnp.mean(z, 1, keepdims=True)) ** 2) for z in outputs)
 
 
 def first_rates(model: LinearModel, factors: jax.Array, explained: jax.Array) -> jax.Array:
-    """Decays whose penalty is a small share of the `explained` loss, so that the fit keeps that."""
+    """Decays whose penalty is less than the `explained` loss, so that the fit keeps that."""
     layout, decaying = model.layout, jnp.sign(factors)
-    penalty = _FIRST_PENALTY * reported_loss(model, jnp.maximum(explained, model.data_loss))
+    share = _FIRST_PENALTY_ON_LOGITS if classifies(model) else _FIRST_PENALTY
+    penalty = share * reported_loss(model, jnp.maximum(explained, model.data_loss))
     squares = _by_class(model, factors * layout.flatten(layout.leaves) ** 2)
     squares = jnp.where(squares > 0, squares / _by_class(model, decaying), 1)
     is_hidden = _by_class(model, (layout.in_network & ~layout.in_output_layer) * decaying) > 0
@@ -95,7 +102,7 @@ def estimate(
     determined = jnp.maximum(_by_class(model, jnp.sign(factors) * leverages), 0)
     count, data_loss = float(sum(model.lengths)), reported_loss(model, model.data_loss)
     total = data_loss + rates @ layout.leaf_sums(squares)
-    if isinstance(model.problem.objective.criterion, CrossEntropy):
+    if classifies(model):
         variance, noise = model.mean_weight / 2, jnp.zeros_like(total)
         misfit = 2 * total / model.mean_weight
     else:

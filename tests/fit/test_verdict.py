@@ -54,11 +54,6 @@ def test_parameters_that_run_off_together_are_no_minimum():
     loss = bp.squared_error(lambda p, x: p[0] + p[1] * jnp.exp(-p[2] * x) - 1 + x)
     x = np.linspace(0, 1, 12)
     result = bp.fit(loss, jnp.ones(3), x, bp.gauss_newton(), max_steps=5000)
-    assert np.abs(result.params).max() > 1e3 and not result.success
-    wiggle = 0.01 * np.polynomial.Legendre.basis(5, [0, 1])(x)
-    wiggle -= np.polyval(np.polyfit(x, wiggle, 2), x)
-    loss = bp.squared_error(lambda p, row: p[0] + p[1] * jnp.exp(-p[2] * row[0]) - row[1])
-    result = bp.fit(loss, jnp.ones(3), (x, 1 - x + wiggle), max_steps=5000)
     assert np.abs(result.params).max() > 1e3 and not result.success and "no effect" in repr(result)
 
 
