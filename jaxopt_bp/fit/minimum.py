@@ -4,6 +4,7 @@ Derivatives only choose where to look: back along Newton's step, and both ways a
 almost no curvature. There a minimum has walls, a saddle falls, and a plateau is open on one side.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,8 +22,9 @@ _MOST_DENSE_PARAMETERS = 400
 # The most single parameters that are probed, and so named.
 _MOST_NAMED = 8
 _NUM_EIGENVECTORS, _NUM_MIXTURES, _NUM_NUDGES, _NUM_FAR_POINTS = 3, 4, 4, 8
-# In tolerances: the most that a weak direction costs at the parameters' size, and a sure rise.
-_WEAK, _WALL = 1e3, 100
+# In tolerances: the most that a weak direction costs at the parameters' size, a sure rise, and a
+# sure gain far away.
+_WEAK, _WALL, _SURE = 1e3, 100, 10
 # A parameter has run far if it has grown or shrunk by this factor.
 _FAR = 30
 
@@ -32,6 +34,10 @@ _SLOPE_FRACTIONS = 16.0 ** np.arange(-1, -7, -1)
 _SHORT = [*4.0 ** np.arange(-6, 0), 0.5]
 _TO_ZERO = [*_SHORT, *(1 - 4.0 ** -np.array([1, 2, 3, 5, 8, 11]))]
 _LENGTHS = np.array([[*_TO_ZERO, 17 / 16, 2, 4], -np.array([*_SHORT, *4.0 ** np.arange(9)])])
+# The factors on a held parameter before each Gauss-Newton step, inwards and outwards.
+_WALK = np.array([[1 / 4, 1, 1] * 3, [4, 1, 1] * 3])
+
+type GaussNewton = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
 class Verdict(NamedTuple):
@@ -95,7 +101,7 @@ def examine(
     free: jax.Array,
     in_network: np.ndarray,
     lenient: Any,
-    rank: Callable[[jax.Array], jax.Array] | None,
+    gauss_newton: GaussNewton | None,
 ) -> Verdict:
     """A minimum is a point where no trial gains more than rounding, and that is no plateau.
 
@@ -107,7 +113,7 @@ def examine(
       free: Which of them the optimizer may move.
       in_network: Which belong to a network, where some idle units are no fault.
       lenient: The method has given up, so a digit less of the loss suffices.
-      rank: The rank of the residuals' Jacobian at any point, if there are residuals.
+      gauss_newton: If there are residuals, their Jacobian's rank and step at a point and a mask.
     """
     gradient, product = hessians.derivatives(loss_fn, point)
     if len(point) <= _MOST_DENSE_PARAMETERS:
@@ -119,8 +125,9 @@ def examine(
 
     place, found = _backtrack(loss_fn, point, eps, gradient, hessian, lenient)
     found = _survey(place, hessian, effect, in_network, found)
-    if rank is not None:
-        found = _follow_valleys(rank, point, start, found)
+    if gauss_newton is not None:
+        follow = functools.partial(_follow_valley, gauss_newton, place, start, free, effect)
+        found = jax.lax.cond(any_in_batch(jnp.any(found.in_valley)), follow, lambda f: f, found)
     is_idle = (effect + jnp.abs(gradient) * size <= eps * place.tolerance) & in_network
     is_plateau = found.is_lost | (2 * jnp.sum(is_idle) > jnp.sum(free & in_network))
     is_plateau &= jnp.abs(place.loss) > place.noise
@@ -257,25 +264,46 @@ def _probe(
     )
 
 
-def _follow_valleys(
-    rank: Callable[[jax.Array], jax.Array], point: jax.Array, start: jax.Array, found: _Findings
+def _follow_valley(
+    gauss_newton: GaussNewton,
+    place: _Place,
+    start: jax.Array,
+    free: jax.Array,
+    effect: jax.Array,
+    found: _Findings,
 ) -> _Findings:
-    """Parameters can run off together along a curved valley, which no straight probe follows.
+    """Looks along a curved valley, which no straight probe follows.
 
-    A redundant model has such valleys too, but its Jacobian lacks that direction everywhere.
+    One parameter is held at other sizes while the rest adapt. If that gains nothing, they may
+    still have run off together. A redundant model has such valleys too, but its Jacobian lacks
+    that direction everywhere.
     """
-    growth = jnp.abs(point / jnp.where(start != 0, start, point))
+    point, origin = place.point, jnp.where(start != 0, start, place.point)
+    is_held = jnp.arange(len(point)) == jnp.argmax(jnp.where(found.in_valley, effect, -1))
+    elsewhere = [point[None], _scattered_around(origin, 1), _scattered_around(point, 3)]
+    num_ranked = sum(map(len, elsewhere))
+    # One loop serves the ranks and both walks, so that the solve compiles once.
+    origins = jnp.concatenate([*elsewhere, jnp.tile(point, (_WALK.size, 1))])
+    factors = jnp.asarray(np.append(np.ones(num_ranked), _WALK), point.dtype)
+    is_walk = np.arange(len(origins)) >= num_ranked
+    goes_on = is_walk & ((np.arange(len(origins)) - num_ranked) % _WALK.shape[1] > 0)
+
+    def visit(last: jax.Array, stop: tuple) -> tuple[jax.Array, tuple]:
+        origin, factor, is_walk, goes_on = stop
+        here = jnp.where(goes_on, last, origin) * jnp.where(is_held, factor, 1)
+        rank, step = gauss_newton(here, free & ~(is_held & is_walk))
+        return here + step, (rank, here + step, place.loss_fn(here + step))
+
+    _, (ranks, points, losses) = jax.lax.scan(visit, point, (origins, factors, is_walk, goes_on))
+    is_lower = is_walk & (losses < place.loss - _SURE * place.tolerance) & jnp.any(found.in_valley)
+    growth = jnp.abs(point / origin)
     has_run = found.in_valley & ((growth > _FAR) | (growth < 1 / _FAR))
-
-    def has_lost_rank() -> jax.Array:
-        origin = jnp.where(start != 0, start, point)
-        elsewhere = _scattered_around(origin, 1), _scattered_around(point, 3)
-        ranks = jax.lax.map(rank, jnp.concatenate([point[None], *elsewhere]))
-        return jnp.any(ranks > ranks[0] + 0.5)
-
-    lost = has_run & jax.lax.cond(any_in_batch(jnp.any(has_run)), has_lost_rank, lambda: False)
-    is_lost = found.is_lost | jnp.any(lost)
-    return found._replace(is_lost=is_lost, without_effect=found.without_effect | lost)
+    lost = has_run & jnp.any(ranks[:num_ranked] > ranks[0] + 0.5)
+    return found.having_tried(points, jnp.where(is_lower, losses, jnp.inf))._replace(
+        falls=found.falls | jnp.any(is_lower),
+        is_lost=found.is_lost | jnp.any(lost),
+        without_effect=found.without_effect | lost,
+    )
 
 
 def _scattered_around(point: jax.Array, decades: float) -> jax.Array:

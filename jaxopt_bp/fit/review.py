@@ -12,7 +12,7 @@ from jaxopt_bp._jaxprs import Program
 from jaxopt_bp._report import Report, Restart, StepInfo, read_report
 from jaxopt_bp._trees import PyTree, ravel_real, rounding_unit
 from jaxopt_bp.curvature import bind
-from jaxopt_bp.curvature.rank import numerical_rank
+from jaxopt_bp.curvature.rank import rank_and_step
 from jaxopt_bp.curvature.structure.layers import find_network
 from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.minimum import Verdict, examine, no_names
@@ -20,8 +20,8 @@ from jaxopt_bp.fit.run import Run, value_and_grad
 from jaxopt_bp.fit.steps import status_of
 from jaxopt_bp.fit.stopping import RUNNING, initial_progress, is_above, total_size
 
-# The most parameters for which the rank of the Jacobian is compared between points.
-_MOST_RANKED = 100
+# The most parameters for which a curved valley is followed.
+_MOST_IN_VALLEYS = 100
 
 
 @jit_arrays
@@ -97,15 +97,19 @@ def _examine(
     params = state.best_params if judges_best else state.params
     point, unravel = ravel_real(params)
     free = holding(report, unravel(jnp.zeros_like(point)), unravel(jnp.ones_like(point)))
-    rank = None
-    if report.info is not None and len(point) <= _MOST_RANKED:
-        rank = lambda point: numerical_rank(job.loss, unravel(point), job.data, job.args)
+
+    def gauss_newton(point: jax.Array, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+        trees = unravel(point), unravel(free.astype(point.dtype))
+        rank, step = rank_and_step(job.loss, *trees, job.data, job.args)
+        return rank, ravel_real(step)[0]
+
+    follows_valleys = report.info is not None and len(point) <= _MOST_IN_VALLEYS
     with jax.default_matmul_precision("highest"):
         verdict = examine(
             lambda point: job.full_loss(holding(report, params, unravel(point))),
             point,
             start=ravel_real(start)[0],
-            rank=rank,
+            gauss_newton=gauss_newton if follows_valleys else None,
             eps=rounding_unit(params),
             free=ravel_real(free)[0] != 0,
             in_network=in_network,

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_bp._batching import any_in_batch
 from jaxopt_bp._report import StepInfo
 from jaxopt_bp._trees import reduce_together, rounding_unit
-from jaxopt_bp.curvature import LinearModel, Pivots, SolverState, System
+from jaxopt_bp.curvature import Factor, LinearModel, Pivots, SolverState, System
 from jaxopt_bp.curvature.solvers.contract import LEAST_PIVOT
 from jaxopt_bp.optimizers.corrections import Trial
 from jaxopt_bp.optimizers.least_squares import Regularization, reported_loss
@@ -28,7 +29,7 @@ _SLIGHT = 30
 # Within this ratio of column norms, the step of a singular system is the shortest one.
 _EVEN_COLUMNS = 30.0
 # A parameter is determined if doubling it costs this many rounding errors, whatever the others do.
-_DETERMINED = 1e4
+_DETERMINED = 1e3
 
 
 class Course(NamedTuple):
@@ -95,10 +96,10 @@ class ConvergenceTest:
         return jnp.clip(damping, 1e3 * float(limits.tiny), float(limits.max) ** 0.9)
 
     def after(
-        self, course: Course, solver: SolverState, pivots: Pivots, predicted: Any, gain: Any
+        self, course: Course, solver: SolverState, factor: Factor, predicted: Any, gain: Any
     ) -> tuple[Course, SolverState]:
         """After a check whose full step `predicted` a gain, and whose backtracking found `gain`."""
-        check, is_inexact = course.phase, self._model.plan.form == "cg"
+        check, pivots, is_inexact = course.phase, factor.pivots, self._model.plan.form == "cg"
         repeats = (pivots.ill_conditioned | is_inexact) & jnp.logical_not(self._system.precise)
         # No other step can promise more than the first.
         is_slight = jnp.abs(predicted) <= jnp.minimum(
@@ -107,17 +108,23 @@ class ConvergenceTest:
         is_hopeless = (check == 0) & ~pivots.singular & is_slight
         phase = jnp.where(is_hopeless | (check == _NUM_CHECKS - 1), STALLED, check + 1)
         phase = jnp.where(gain > self.rounding, MOVES_ON, jnp.where(repeats, check, phase))
-        determined = jnp.where(check == 0, self._is_determined(pivots), course.determined)
+        determined = jnp.where(check == 0, self._is_determined(factor, check), course.determined)
         return Course(phase, determined), solver._replace(precise=solver.precise | repeats)
 
-    def _is_determined(self, pivots: Pivots) -> jax.Array:
-        regularization = self._regularization
-        if self._model.layout.is_network:
+    def _is_determined(self, factor: Factor, check: jax.Array) -> jax.Array:
+        model, regularization = self._model, self._regularization
+
+        def each_matters() -> jax.Array:
+            curvatures = regularization.shift(1 / factor.inverse_diagonal() - factor.shift)
+            is_weak = ~(curvatures * model.point**2 > _DETERMINED * self.rounding)
+            return ~jnp.any(regularization.masked(is_weak)) & ~factor.pivots.singular
+
+        if model.layout.is_network:
             determined = self._majority >= 0  # Some units of a good network are idle, but not most.
+        elif model.plan.form in ("dense", "primal"):
+            determined = jax.lax.cond(any_in_batch(check == 0), each_matters, lambda: False)
         else:
-            effect = regularization.shift(pivots.curvatures) * self._model.point**2
-            is_weak = regularization.masked(~(effect > _DETERMINED * self.rounding))
-            determined = ~jnp.any(is_weak) & ~pivots.singular
+            determined = False
         return determined | self._is_exact | regularization.is_outside
 
 

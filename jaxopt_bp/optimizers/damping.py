@@ -14,11 +14,11 @@ SCHEDULES = ("gain_ratio", "marquardt")
 FIRST_ATTEMPT, SECOND_ATTEMPT, FINISHING, IDENTITY = range(4)
 
 # The first μ as a share of the largest curvature, and the most that a poor start raises that to.
-FIRST_DAMPING, MOST_CAUTIOUS = 1e-3, 1.0
+FIRST_DAMPING, MOST_CAUTIOUS = 1e-3, 100.0
 # For a step that hardly needed its corrections, or that is too short to show in the loss.
 FASTEST_FALL = 0.1
 # How far above a column's norm its scale may lie: relative, shared in a leaf, or shared by all.
-RELATIVE_RANGE, LEAF_RANGE, EVEN_RANGE = 1e2, 1e3, 1e6
+RELATIVE_RANGE, LEAF_RANGE, EVEN_RANGE = 1e4, 1e3, 1e6
 # Several leaves this long, or this many parameters in all, are taken for coefficients of one kind.
 LONG_LEAF, MANY_PARAMETERS = 8, 64
 # Output weights between these sizes leave a network's damping μI.
@@ -152,7 +152,7 @@ def find_range(model: LinearModel, diagonal: jax.Array, scales: jax.Array, bold:
     share = FIRST_DAMPING
     if not (bold or model.layout.is_network):
         # Far from the data, a bold first step would throw a curve's parameters about.
-        misfit = 100 * model.loss.astype(reach.dtype) / reach
+        misfit = 10 * model.loss.astype(reach.dtype) / reach
         share = jnp.where(reach > 0, jnp.clip(misfit, share, MOST_CAUTIOUS), share)
     floor = float(limits.eps) ** 2 * jnp.minimum(-least, most)
     return Range(share * most, jnp.fmax(floor, 1e3 * float(limits.tiny)))

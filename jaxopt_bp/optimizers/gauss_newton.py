@@ -177,7 +177,7 @@ def _step(model: LinearModel, updates: PyTree, grad: PyTree, safeguard: Any) -> 
         )
         change = jnp.where(is_taken(trial.gain), jnp.abs(trial.gain), 0)
         best = optax.tree.where(change > jnp.abs(search.best.gain), trial, search.best)
-        course, solver = test.after(search.course, search.solver, factor.pivots, predicted, change)
+        course, solver = test.after(search.course, search.solver, factor, predicted, change)
         return _Search(course, solver, best, search.trials + count, jnp.minimum(rate, 1))
 
     info, one = unmoved_info(model, regularization), jnp.ones((), model.layout.dtype)

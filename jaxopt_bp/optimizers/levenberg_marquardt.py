@@ -13,8 +13,8 @@ from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._report import Report, Restart, StepInfo
 from jaxopt_bp._trees import PyTree, is_array, working_dtype
 from jaxopt_bp.curvature import (
+    Factor,
     LinearModel,
-    Pivots,
     SolverState,
     System,
     check_solver,
@@ -348,14 +348,14 @@ class _Attempts:
 
     def next(self, search: _Search) -> _Search:
         search = search._replace(damping=self.range.clip(search.damping))
-        proposal, pivots = self._propose(search)
+        proposal, factor = self._propose(search)
         search = self._accept(search, proposal.best)
         is_damped = search.course.phase == convergence.BEFORE_TEST
         return optax.tree.where(
-            is_damped, self._adapt(search, proposal, pivots), self._test(search, proposal, pivots)
+            is_damped, self._adapt(search, proposal, factor), self._test(search, proposal, factor)
         )
 
-    def _propose(self, search: _Search) -> tuple[Proposal, Pivots]:
+    def _propose(self, search: _Search) -> tuple[Proposal, Factor]:
         """Factors, solves and evaluates: a damped step, or a check of the convergence test."""
         phase, corrections = search.course.phase, self.settings.corrections
         is_damped = phase == convergence.BEFORE_TEST
@@ -371,24 +371,24 @@ class _Attempts:
         )
         usable = convergence.is_usable(factor.pivots, phase)
         options = momentum, corrections, backtracking, self.test.rounding, usable
-        return corrected_step(factor, self.regularization, *options), factor.pivots
+        return corrected_step(factor, self.regularization, *options), factor
 
     def _accept(self, search: _Search, trial: Trial) -> _Search:
         is_better = (trial.gain > search.best.gain) & jnp.isfinite(trial.gain)
         best = optax.tree.where(is_better, trial, search.best)
         return search._replace(best=best, attempts=search.attempts + 1)
 
-    def _adapt(self, search: _Search, proposal: Proposal, pivots: Pivots) -> _Search:
+    def _adapt(self, search: _Search, proposal: Proposal, factor: Factor) -> _Search:
         """After a damped step: the next μ, or the test if no more than rounding was at stake."""
-        schedule, factor, corrections, max_attempts = self.settings
+        schedule, multiple, corrections, max_attempts = self.settings
         gain, predicted = search.best.gain, jnp.abs(proposal.predicted)
         accepted, is_lost = gain > 0, predicted <= self.test.rounding
         ratio = jnp.where(is_lost, 1, (gain + NOISE_ALLOWANCE * self.test.rounding) / predicted)
         is_easy = is_lost | ((proposal.uncorrected > 0.75 * predicted) & (corrections > 0))
         down = rules.after_success(
-            schedule, factor, ratio, is_easy, (proposal.fraction < 1) & ~is_lost
+            schedule, multiple, ratio, is_easy, (proposal.fraction < 1) & ~is_lost
         )
-        up = jnp.where(is_lost, 1, rules.after_rejection(schedule, factor, search.attempts))
+        up = jnp.where(is_lost, 1, rules.after_rejection(schedule, multiple, search.attempts))
         change = jnp.real(jnp.where(accepted, down, up)).astype(gain.dtype)
 
         # A network's tiny gains add up, so it goes on while it finds any.
@@ -396,16 +396,16 @@ class _Attempts:
         ends = accepted | is_lost | (search.attempts >= max_attempts)
         phase = jnp.where(tests, 0, jnp.where(ends, convergence.MOVES_ON, search.course.phase))
         was_easy = (search.attempts == 1) & (change <= 1 / 2)
-        solver = search.solver.after(self.model, self.system, pivots, gain, was_easy)
+        solver = search.solver.after(self.model, self.system, factor.pivots, gain, was_easy)
         course = search.course._replace(phase=phase)
         return search._replace(
             damping=search.damping * change, course=course, solver=solver.exact(tests)
         )
 
-    def _test(self, search: _Search, proposal: Proposal, pivots: Pivots) -> _Search:
+    def _test(self, search: _Search, proposal: Proposal, factor: Factor) -> _Search:
         """After a check: move on from a real gain, stall, or make the next check."""
         course, solver = self.test.after(
-            search.course, search.solver, pivots, proposal.predicted, proposal.best.gain
+            search.course, search.solver, factor, proposal.predicted, proposal.best.gain
         )
         # A damping that hid a real gain must not linger, nor one that rounding has driven up.
         damping = jnp.minimum(search.damping, self.range.first)

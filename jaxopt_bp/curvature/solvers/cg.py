@@ -96,7 +96,7 @@ class _IterativeFactor(Factor):
         super().__init__(model, shift, free)
         self._precondition, self._precise = precondition, precise
         one = jnp.ones((), shift.dtype)
-        self.pivots = Pivots(one, 0 * one, jnp.zeros_like(shift))
+        self.pivots = Pivots(one, 0 * one)
 
     def advance(
         self, iterate: Iterate, linear: jax.Array | None, share: Any = 0

@@ -26,13 +26,10 @@ class Pivots(NamedTuple):
     Attributes:
       ratio: The smallest pivot relative to its diagonal entry, whatever the units.
       rank: About how many directions rise above the shift.
-      curvatures: For each coordinate, what is left of its curvature once those before it have
-        adapted. Zero where the solver cannot tell.
     """
 
     ratio: jax.Array
     rank: jax.Array
-    curvatures: jax.Array
 
     @property
     def ill_conditioned(self) -> jax.Array:
@@ -52,7 +49,7 @@ class Pivots(NamedTuple):
 def read_pivots(pivots: jax.Array, entries: jax.Array, shift: jax.Array) -> Pivots:
     """From the squared diagonal of the factor of a matrix whose own is `entries` + `shift`."""
     (negated,), (rank,) = reduce_together([-pivots / (entries + shift)], [1 - shift / pivots])
-    return Pivots(-negated, rank, pivots - shift)
+    return Pivots(-negated, rank)
 
 
 class Iterate(NamedTuple):

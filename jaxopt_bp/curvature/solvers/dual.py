@@ -77,7 +77,7 @@ class _DualFactor(Factor):
         pivots = read_pivots(triangular.diagonal(self._upper) ** 2, entries, level)
         is_supported = jnp.all(system.supported(self._metric) <= 1.00001 * self._metric)
         ratio = jnp.where(is_supported, pivots.ratio, jnp.nan)
-        self.pivots = pivots._replace(ratio=ratio, curvatures=jnp.zeros_like(shift))
+        self.pivots = pivots._replace(ratio=ratio)
 
     def start(self, residuals: Residuals, linear: jax.Array | None) -> Iterate:
         multipliers = jnp.zeros(sum(self.model.lengths), self.shift.dtype)
