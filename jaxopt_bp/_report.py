@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from jaxopt_bp._trees import PyTree, is_inexact_array
@@ -151,8 +150,8 @@ def _by_convention(fields: dict[str, Any]) -> Report:
     """States from outside this package cannot report, but Optax's share their field names."""
 
     def scalar(name: str) -> jax.Array | None:
-        found = fields.get(name)
-        return found if is_inexact_array(found) and jnp.ndim(found) == 0 else None
+        found: Any = fields.get(name)
+        return found if is_inexact_array(found) and found.ndim == 0 else None
 
     searches, stored = "info" in fields, (fields.get("value"), fields.get("grad"))
     return Report(

@@ -67,7 +67,7 @@ def on_devices[T](
         for group, part in zip(objective.groups, parts, strict=True)
     )
     specs = [PartitionSpec(axes) if each else PartitionSpec() for each in divided], PartitionSpec()
-    inputs = parts, Mixed((params, shared))
+    inputs: Any = parts, Mixed((params, shared))
     if mesh.explicit_axes:
         inputs = jax.reshard(inputs, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
 

@@ -17,14 +17,17 @@ from jaxopt_bp._batching import any_in_batch
 from jaxopt_bp._trees import rounding_unit, scattered_numbers
 from jaxopt_bp.curvature import hessian as hessians
 from jaxopt_bp.curvature.hessian import Function, Hessian, sizes_of
+from jaxopt_bp.curvature.undamped import Undamped
 
 _MOST_DENSE_PARAMETERS = 400
 # The most single parameters that are probed, and so named.
 _MOST_NAMED = 8
 _NUM_EIGENVECTORS, _NUM_MIXTURES, _NUM_NUDGES, _NUM_FAR_POINTS = 3, 4, 4, 8
 # In tolerances: the most that a weak direction costs at the parameters' size, a sure rise, and a
-# sure gain far away.
+# sure gain.
 _WEAK, _WALL, _SURE = 1e3, 100, 10
+# As a share of the loss.
+_LARGE_PROMISE = 0.1
 # A parameter has run far if it has grown or shrunk by this factor.
 _FAR = 30
 
@@ -35,9 +38,9 @@ _SHORT = [*4.0 ** np.arange(-6, 0), 0.5]
 _TO_ZERO = [*_SHORT, *(1 - 4.0 ** -np.array([1, 2, 3, 5, 8, 11]))]
 _LENGTHS = np.array([[*_TO_ZERO, 17 / 16, 2, 4], -np.array([*_SHORT, *4.0 ** np.arange(9)])])
 # The factors on a held parameter before each Gauss-Newton step, inwards and outwards.
-_WALK = np.array([[1 / 4, 1, 1] * 3, [4, 1, 1] * 3])
+_WALK = np.array([[1 / 2, 1, 1] * 8, [2, 1, 1] * 8])
 
-type GaussNewton = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+type GaussNewton = Callable[[jax.Array, jax.Array], Undamped]
 
 
 class Verdict(NamedTuple):
@@ -47,11 +50,14 @@ class Verdict(NamedTuple):
       at_minimum: The point is a minimum.
       without_effect: Coordinates that the loss does not depend on there, padded with -1.
       lowest: The lowest point that it tried, or the point itself unless that is really lower.
+      is_suspect: It lies in a valley where the linear model promises much. That may be too narrow
+        to follow, or a true minimum at which two terms of the model coincide.
     """
 
     at_minimum: jax.Array
     without_effect: jax.Array
     lowest: Any
+    is_suspect: Any = False
 
 
 def no_names() -> jax.Array:
@@ -78,6 +84,7 @@ class _Findings(NamedTuple):
       without_effect: For each coordinate, whether the loss is flat along it.
       in_valley: Likewise, for a direction that it shares with others.
       lowest: The lowest loss, and its point.
+      promises: There is a valley, and Gauss-Newton's step predicts a large gain.
     """
 
     falls: jax.Array
@@ -85,6 +92,7 @@ class _Findings(NamedTuple):
     without_effect: jax.Array
     in_valley: jax.Array
     lowest: tuple[jax.Array, jax.Array]
+    promises: jax.Array
 
     def having_tried(self, points: jax.Array, losses: jax.Array) -> "_Findings":
         best = jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))
@@ -113,7 +121,7 @@ def examine(
       free: Which of them the optimizer may move.
       in_network: Which belong to a network, where some idle units are no fault.
       lenient: The method has given up, so a digit less of the loss suffices.
-      gauss_newton: If there are residuals, their Jacobian's rank and step at a point and a mask.
+      gauss_newton: If there are residuals, their linear model at a point, for a mask.
     """
     gradient, product = hessians.derivatives(loss_fn, point)
     if len(point) <= _MOST_DENSE_PARAMETERS:
@@ -127,13 +135,14 @@ def examine(
     found = _survey(place, hessian, effect, in_network, found)
     if gauss_newton is not None:
         follow = functools.partial(_follow_valley, gauss_newton, place, start, free, effect)
-        found = jax.lax.cond(any_in_batch(jnp.any(found.in_valley)), follow, lambda f: f, found)
+        is_wanted = any_in_batch(jnp.any(found.in_valley))
+        found = jax.lax.cond(is_wanted, follow, lambda found: found, found)
     is_idle = (effect + jnp.abs(gradient) * size <= eps * place.tolerance) & in_network
     is_plateau = found.is_lost | (2 * jnp.sum(is_idle) > jnp.sum(free & in_network))
     is_plateau &= jnp.abs(place.loss) > place.noise
     (named,) = jnp.nonzero(found.without_effect, size=_MOST_NAMED, fill_value=-1)
     at_minimum = ~found.falls & ~is_plateau & jnp.isfinite(place.loss)
-    return Verdict(at_minimum, named.astype(jnp.int32), found.lowest[1])
+    return Verdict(at_minimum, named.astype(jnp.int32), found.lowest[1], found.promises)
 
 
 def _backtrack(
@@ -170,8 +179,8 @@ def _backtrack(
     last_digits = jnp.sum(jnp.abs(hessian.diagonal * size) * size) * eps ** (4 / 3)
     falls = (gain > tolerance) & ~(jnp.all(is_short) & (gain <= last_digits))
 
-    none = jnp.zeros(len(point), bool)
-    found = _Findings(falls, jnp.array(False), none, none, (loss - tolerance, point))
+    no, none = jnp.array(False), jnp.zeros(len(point), bool)
+    found = _Findings(falls, no, none, none, (loss - tolerance, point), no)
     place = _Place(loss_fn, point, eps, loss, noise, tolerance)
     return place, found.having_tried(point[None] + steps, losses)
 
@@ -291,16 +300,21 @@ def _follow_valley(
     def visit(last: jax.Array, stop: tuple) -> tuple[jax.Array, tuple]:
         origin, factor, is_walk, goes_on = stop
         here = jnp.where(goes_on, last, origin) * jnp.where(is_held, factor, 1)
-        rank, step = gauss_newton(here, free & ~(is_held & is_walk))
-        return here + step, (rank, here + step, place.loss_fn(here + step))
+        model = gauss_newton(here, free & ~(is_held & is_walk))
+        there = here + model.step
+        return there, (model, there, place.loss_fn(there))
 
-    _, (ranks, points, losses) = jax.lax.scan(visit, point, (origins, factors, is_walk, goes_on))
-    is_lower = is_walk & (losses < place.loss - _SURE * place.tolerance) & jnp.any(found.in_valley)
+    _, (models, points, losses) = jax.lax.scan(visit, point, (origins, factors, is_walk, goes_on))
+    is_valley = jnp.any(found.in_valley)  # Under `vmap` it may be another fit's.
+    sure = _SURE * place.tolerance
+    is_lower = is_valley & is_walk & (losses < place.loss - sure)
     growth = jnp.abs(point / origin)
     has_run = found.in_valley & ((growth > _FAR) | (growth < 1 / _FAR))
-    lost = has_run & jnp.any(ranks[:num_ranked] > ranks[0] + 0.5)
+    lost = has_run & jnp.any(models.rank[:num_ranked] > models.rank[0] + 0.5)
+    promise = models.promise[0]
     return found.having_tried(points, jnp.where(is_lower, losses, jnp.inf))._replace(
         falls=found.falls | jnp.any(is_lower),
+        promises=is_valley & (promise > _LARGE_PROMISE) & (promise * place.loss > sure),
         is_lost=found.is_lost | jnp.any(lost),
         without_effect=found.without_effect | lost,
     )

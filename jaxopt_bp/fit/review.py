@@ -12,8 +12,8 @@ from jaxopt_bp._jaxprs import Program
 from jaxopt_bp._report import Report, Restart, StepInfo, read_report
 from jaxopt_bp._trees import PyTree, ravel_real, rounding_unit
 from jaxopt_bp.curvature import bind
-from jaxopt_bp.curvature.rank import rank_and_step
 from jaxopt_bp.curvature.structure.layers import find_network
+from jaxopt_bp.curvature.undamped import Undamped, solve_undamped
 from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.minimum import Verdict, examine, no_names
 from jaxopt_bp.fit.run import Run, value_and_grad
@@ -59,7 +59,7 @@ def _try_again(
     endings, and from any lower point that a verdict comes across.
     """
     state, is_doubtful = run.state, ~verdict.at_minimum | (restart.is_overdue & ~info.stalled)
-    repeats = restart.is_first & is_doubtful & (state.step > 1)
+    repeats = restart.is_first & (is_doubtful | verdict.is_suspect) & (state.step > 1)
     returns = restart.is_second & (~(run.loss <= run.best_loss) | restart.is_overdue)
     # Another link may hold the parameters to a constraint that the verdict knows nothing of.
     lowest = verdict.lowest if run.grad is None else state.params
@@ -98,10 +98,10 @@ def _examine(
     point, unravel = ravel_real(params)
     free = holding(report, unravel(jnp.zeros_like(point)), unravel(jnp.ones_like(point)))
 
-    def gauss_newton(point: jax.Array, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def gauss_newton(point: jax.Array, free: jax.Array) -> Undamped:
         trees = unravel(point), unravel(free.astype(point.dtype))
-        rank, step = rank_and_step(job.loss, *trees, job.data, job.args)
-        return rank, ravel_real(step)[0]
+        found = solve_undamped(job.loss, *trees, job.data, job.args)
+        return found._replace(step=ravel_real(found.step)[0])
 
     follows_valleys = report.info is not None and len(point) <= _MOST_IN_VALLEYS
     with jax.default_matmul_precision("highest"):
@@ -117,9 +117,8 @@ def _examine(
         )
     has_left = judges_best and is_above(state.params, run.loss, params, run.best_loss)
     at_minimum = verdict.at_minimum & jnp.logical_not(has_left)
-    return Verdict(
-        at_minimum, verdict.without_effect, holding(report, params, unravel(verdict.lowest))
-    )
+    lowest = holding(report, params, unravel(verdict.lowest))
+    return verdict._replace(at_minimum=at_minimum, lowest=lowest)
 
 
 def _decided(job: Job, run: Run, verdict: Verdict, ended: Any, finite: Any = True) -> Run:

@@ -79,7 +79,7 @@ def first_rates(model: LinearModel, factors: jax.Array, explained: jax.Array) ->
     penalty = share * reported_loss(model, jnp.maximum(explained, model.data_loss))
     squares = _by_class(model, factors * layout.flatten(layout.leaves) ** 2)
     squares = jnp.where(squares > 0, squares / _by_class(model, decaying), 1)
-    is_hidden = _by_class(model, (layout.in_network & ~layout.in_output_layer) * decaying) > 0
+    is_hidden = _by_class(model, decaying * (layout.in_network & ~layout.in_output_layer)) > 0
     sharpness = jnp.where(is_hidden, jnp.clip(jnp.sqrt(squares), 1, _SHARPNESS), 1)
     rates = sharpness * penalty / jnp.maximum(jnp.sum(decaying), 1) / squares
     return jnp.maximum(rates, 1e3 * float(jnp.finfo(rates.dtype).tiny))
@@ -143,4 +143,4 @@ def _by_class(model: LinearModel, vector: jax.Array) -> jax.Array:
     is_matrix = np.array([leaf.ndim >= 2 for leaf in model.layout.leaves])
     shares = ~is_matrix | (is_matrix.sum() < 2)
     classes = np.eye(len(shares), dtype=bool) | np.outer(shares, shares)
-    return classes.astype(vector.dtype) @ model.layout.leaf_sums(vector)
+    return jnp.asarray(classes, vector.dtype) @ model.layout.leaf_sums(vector)

@@ -137,7 +137,7 @@ def levenberg_marquardt(
       damping: "gain_ratio" follows how well the last step was predicted (Nielsen). "marquardt"
         divides μ by `damping_factor` after a success and multiplies it after a failure, with D = I.
       initial_damping: The first μ, which makes D = I. By default it is 1e-3 of the largest entry
-        of diag(JᵀJ)/D², up to all of it for a curve that starts far off, or 0.01 for "marquardt".
+        of diag(JᵀJ)/D², more for a curve that starts far off, or 0.01 for "marquardt".
       damping_factor: The factor of "marquardt".
       corrections: The most corrections to a step. Each reuses the factorization and costs about
         one gradient. With 0 the step is the textbook one: exact, whole, and without s.

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy.optimize import least_squares
 
 import jaxopt_bp as bp
 from jaxopt_bp.fit import minimum
@@ -57,6 +58,43 @@ def test_parameters_that_run_off_together_are_no_minimum():
     assert np.abs(result.params).max() > 1e3 and not result.success and "no effect" in repr(result)
 
 
+def test_a_curved_valley_is_followed_where_no_short_step_shows_a_gain(x32):
+    """Two decays of nearly one rate, whose large sizes cancel."""
+    t = np.linspace(0, 320, 33)
+    model = lambda p, t, exp: p[0] + p[1] * exp(-p[3] * t) + p[2] * exp(-p[4] * t)
+    truth = np.array([0.375, 1.94, -1.46, 0.0129, 0.0221])
+    loss = bp.squared_error(lambda p, row: model(p, row[0], jnp.exp) - row[1])
+    y = model(truth, t, np.exp) + 1e-3 * np.cos(t)
+    start = np.array([0.382, 400, -399.53, 0.01668, 0.016717])
+    result = bp.fit(loss, start, (t, y))
+    assert result.success and result.loss < 1e-6 * np.sum(np.cos(t) ** 2)
+    stuck = bp.fit(loss, start, (t, y), bp.gauss_newton())
+    assert stuck.success == (stuck.loss < 1.05 * result.loss)
+
+
+def test_a_valley_is_followed_out_of_a_loss_that_rounding_has_made_jagged(x32):
+    """Richards' curve near its Gompertz limit, where 1 + exp(...) keeps few digits."""
+    t = np.arange(1.0, 16)
+    model = lambda p, t, exp: p[0] / (1 + exp(p[1] - p[2] * t)) ** (1 / p[3])
+    y = model([700, 5.3, 0.76, 1.28], t, np.exp) + 20 * np.cos(2 * t)
+    loss = bp.squared_error(lambda p, row: model(p, row[0], jnp.exp) - row[1])
+    for shape in (1e-3, 5e-4):
+        result = bp.fit(loss, np.array([723, 2.5 + np.log(shape), 0.45, shape]), (t, y))
+        assert result.success and result.loss < 400 * np.sum(np.cos(2 * t) ** 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_term_too_many_is_no_failure_once_nothing_can_be_gained(dtype):
+    t = np.linspace(0, 4, 60)
+    loss = bp.squared_error(lambda p, row: p[:2] @ jnp.exp(-p[2:] * row[0]) - row[1])
+    y = 2 * np.exp(-t - 0.02 * t**2)  # It bends the way that no sum of two such decays can.
+    with jax.enable_x64(dtype == "float64"):
+        positive = bp.squared_error(lambda p, row: loss.groups[0].function(p**2, row))
+        result = bp.fit(positive, np.array([1, 0.8, 0.9, 1.1], dtype), (t, y))
+    one = least_squares(lambda p: p[0] * np.exp(-p[1] * t) - y, [2, 1])
+    assert result.success and result.loss == pytest.approx(2 * one.cost, rel=1e-3)
+
+
 def peak(size):
     """A peak that starts beside the data, where it has next to no effect."""
     x = np.linspace(0, 10, size)
@@ -75,12 +113,9 @@ def test_a_peak_that_starts_outside_the_data_is_found(x32):
 
 def two_attempts():
     """A start from which the first attempt at BoxBOD ends on the plateau."""
-    for rate in (4.0, 6.0, 8.0, 12.0):
-        result = bp.fit(BOX, np.array([1.0, rate]), BOX_DATA)
-        losses = result.history.loss[: result.num_steps + 1]
-        if (np.diff(losses) > 0).any():
-            return np.array([1.0, rate]), result, int(np.argmax(np.diff(losses) > 0))
-    raise AssertionError("No start needed a second attempt.")
+    start = np.array([0.001, 1])
+    result = bp.fit(BOX, start, BOX_DATA)
+    return start, result, int(np.flatnonzero(np.diff(result.history.loss) > 0)[0])
 
 
 def test_both_attempts_share_one_history_and_one_budget_and_resume_exactly():

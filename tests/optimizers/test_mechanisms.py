@@ -80,7 +80,7 @@ def test_momentum_draws_the_step_towards_half_of_the_last():
 def test_from_zeros_each_parameter_is_damped_by_its_own_column():
     step, state = update(LINE, np.zeros(2), POINTS, corrections=0)
     np.testing.assert_allclose(step, np.linalg.solve(GRAM + 1e-3 * np.diag([5, 3]), [10, 7]))
-    assert state.damping == pytest.approx(1e-3 / 100**2 / 3)
+    assert state.damping == pytest.approx(1e-3 / 1e4**2 / 3)
 
 
 @pytest.mark.parametrize(
@@ -88,15 +88,15 @@ def test_from_zeros_each_parameter_is_damped_by_its_own_column():
     [
         # The slope reaches furthest, 2·√5, and the offset is damped for the same relative change.
         ([2.0, -0.5], [5, 80]),
-        # No scale exceeds 100 times its column.
-        ([3.0, 1e-6], [5, 3e4]),
+        # No scale exceeds 10,000 times its column.
+        ([3.0, 1e-6], [5, 3e8]),
     ],
 )
 def test_a_poor_start_is_damped_relative_to_each_parameter_and_cautiously(start, squares):
     step, _ = update(LINE, np.array(start), POINTS, corrections=0)
-    np.testing.assert_allclose(
-        step, np.linalg.solve(GRAM + np.diag(squares), [10, 7] - GRAM @ start)
-    )
+    first = 10 * LINE(np.array(start), POINTS) / (5 * start[0] ** 2)
+    expected = np.linalg.solve(GRAM + first * np.diag(squares), [10, 7] - GRAM @ start)
+    np.testing.assert_allclose(step, expected)
 
 
 def test_a_column_that_has_shrunk_keeps_its_largest_scale():

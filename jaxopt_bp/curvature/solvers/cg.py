@@ -123,7 +123,7 @@ class _IterativeFactor(Factor):
             lambda vector: self.masked(model.normal_product(vector) + self.shift * vector),
             vector / size,
             M=lambda vector: self.masked(self._precondition(vector)),
-            tol=jnp.where(self._precise, 10 * limits.eps, _INEXACT_TOLERANCE),
+            tol=jnp.where(self._precise, 10 * limits.eps, _INEXACT_TOLERANCE),  # pyright: ignore
             maxiter=jnp.where(self._precise, most, _INEXACT_ITERATIONS),
         )
         return size * solution

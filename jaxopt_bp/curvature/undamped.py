@@ -1,6 +1,6 @@
-"""An objective's numerical rank and its Gauss-Newton step, at any point."""
+"""An objective's undamped linear model at any point: its numerical rank, and its step."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +16,26 @@ from jaxopt_bp.curvature.solvers.contract import SINGULAR_PIVOT
 from jaxopt_bp.objectives.restricted import Restricted, find_objective
 
 
-def rank_and_step(
-    loss: Restricted, params: PyTree, free: PyTree, data: PyTree, args: PyTree
-) -> tuple[jax.Array, PyTree]:
-    """How many directions of J, with unit columns, rise above rounding, and the step along them.
+class Undamped(NamedTuple):
+    """What the linear model says without damping.
 
-    The rank can be fractional. `free` is shaped like `params`, and is zero where one is held.
+    Attributes:
+      rank: How many directions of J, with unit columns, rise above rounding. It can be fractional.
+      step: Gauss-Newton's step along them.
+      promise: The share of the loss that it predicts to remove.
     """
 
-    def solve(params: PyTree, data: PyTree, shared: Any, devices: Devices) -> tuple:
+    rank: jax.Array
+    step: PyTree
+    promise: jax.Array
+
+
+def solve_undamped(
+    loss: Restricted, params: PyTree, free: PyTree, data: PyTree, args: PyTree
+) -> Undamped:
+    """`free` is shaped like `params`, and is zero where one is held."""
+
+    def solve(params: PyTree, data: PyTree, shared: Any, devices: Devices) -> Undamped:
         loss, free, args = shared
         objective, complete, _ = find_objective("fit", loss)
         problem = bind(objective, params, data, args, complete, devices)
@@ -37,8 +48,9 @@ def rank_and_step(
         decay = 0 if model.decay is None else model.decay
         factor = system.factor(shift + decay, model.from_step(free) != 0)
         step = factor.solve(model.residuals, decay * model.point)
-        return jnp.sum(factor.leverages()), model.to_step(step)
+        promise = -((model.gradient + decay * model.point) @ step) / model.loss
+        return Undamped(jnp.sum(factor.leverages()), model.to_step(step), promise)
 
     objective = find_objective("fit", loss)[0]
-    rank, step = on_devices(solve, objective, params, data, (loss, free, args))
-    return rank, place_like(step, params)
+    found = on_devices(solve, objective, params, data, (loss, free, args))
+    return found._replace(step=place_like(found.step, params))
