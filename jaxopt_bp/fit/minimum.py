@@ -26,6 +26,7 @@ _NUM_EIGENVECTORS, _NUM_MIXTURES, _NUM_NUDGES, _NUM_FAR_POINTS = 3, 4, 4, 8
 # In tolerances: the most that a weak direction costs at the parameters' size, a sure rise, and a
 # sure gain.
 _WEAK, _WALL, _SURE = 1e3, 100, 10
+_NUM_RUNGS, _LEAST_DECADES = 32, 32
 # As a share of the loss.
 _LARGE_PROMISE = 0.1
 # A parameter has run far if it has grown or shrunk by this factor.
@@ -238,10 +239,12 @@ def _probe(
     lengths = jnp.append(jnp.asarray(_LENGTHS.ravel(), dtype), jnp.stack([to_wall, -to_wall]))
     far = jnp.where(is_single, _scattered_around(point, 3), point[None])
     doubled = jnp.where(direction[None] != 0, 2 * far, far)
-    trials = jnp.concatenate([point[None] + lengths[:, None] * direction[None], far, doubled])
+    shrunk = jnp.where(is_single & (direction[None] != 0), _ladder(point), point[None])
+    along = point[None] + lengths[:, None] * direction[None]
+    trials = jnp.concatenate([along, far, doubled, shrunk])
     losses = jax.lax.map(place.loss_fn, trials)
-    changes, at_wall, before, after = jnp.split(
-        losses - place.loss, [_LENGTHS.size, len(lengths), len(lengths) + len(far)]
+    changes, at_wall, before, after, on_ladder = jnp.split(
+        losses - place.loss, np.cumsum([_LENGTHS.size, 2, len(far), len(far)])
     )
     changes = changes.reshape(_LENGTHS.shape)
 
@@ -256,7 +259,7 @@ def _probe(
     is_flat = ~jnp.all(as_predicted & (at_wall > 0))
 
     differs = jnp.abs(after - before) > place.eps**0.5 * jnp.abs(before + place.loss)
-    matters = jnp.any(departs[0]) | jnp.any(differs)
+    matters = jnp.any(departs[0]) | jnp.any(differs) | jnp.any(jnp.abs(on_ladder) > wall)
     is_open = ~jnp.any(departs[1] & ~jnp.isnan(changes[1]))
     # A width or a time constant runs off towards zero, beyond which the loss jumps.
     jumps = ~(jnp.abs(changes[0, len(_TO_ZERO)]) <= wall)
@@ -318,6 +321,14 @@ def _follow_valley(
         is_lost=found.is_lost | jnp.any(lost),
         without_effect=found.without_effect | lost,
     )
+
+
+def _ladder(point: jax.Array) -> jax.Array:
+    """Each coordinate at ever smaller sizes, with both signs, however far it has run."""
+    decades = jnp.maximum(2 * jnp.log10(sizes_of(point)), _LEAST_DECADES)
+    shares = jnp.arange(1, _NUM_RUNGS + 1, dtype=point.dtype)[:, None] / _NUM_RUNGS
+    sizes = 10 ** (jnp.log10(sizes_of(point))[None] - shares * decades[None])
+    return jnp.concatenate([sizes, -sizes])
 
 
 def _scattered_around(point: jax.Array, decades: float) -> jax.Array:

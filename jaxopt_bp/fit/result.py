@@ -174,14 +174,17 @@ class FitResult:
             case Status.STALLED:
                 return (
                     "the loss stopped falling, but this may be a plateau, a saddle or a kink; "
-                    "try another start, scaled data or another optimizer"
+                    "try another start or optimizer, or parameters and data near 1"
                 )
             case Status.MAX_STEPS:
                 return "out of steps; continue with state=result.state"
             case Status.VALIDATION:
                 return "the validation loss stopped improving; params are its best"
             case Status.NON_FINITE if self.num_steps == 0:
-                return "the loss or its gradient is not finite at the start; check data and params"
+                return (
+                    "the loss or its gradient is not finite at the start; "
+                    "check data and params for NaN, and for squares that overflow"
+                )
             case Status.NON_FINITE:
                 return "the loss or its gradient became NaN or infinite; params are the best before"
             case Status.INTERRUPTED:

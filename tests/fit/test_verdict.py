@@ -38,6 +38,19 @@ def test_a_method_that_stays_on_a_plateau_fails_and_names_the_parameter(optimize
     assert "no effect   params['k'][0], params['k'][1]" in repr(result)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "tau"), [("float32", -7e13), ("float32", 1e28), ("float64", -1e120)]
+)
+def test_a_parameter_is_lost_however_far_it_has_run(dtype, tau):
+    t = np.linspace(0, 5e-8, 50)
+    data = t, 8e3 * np.exp(-t / 1e-8) + 50 + 20 * np.cos(np.arange(50))
+    loss = bp.squared_error(lambda p, row: p[0] * jnp.exp(-row[0] / p[1]) + p[2] - row[1])
+    with jax.enable_x64(dtype == "float64"):
+        for optimizer in (None, bp.gauss_newton()):
+            result = bp.fit(loss, np.array([800, tau, 800], dtype), data, optimizer)
+            assert result.success == (result.loss < 400 * 50) and (result.success or optimizer)
+
+
 def test_the_one_two_one_network_does_not_call_its_valley_a_minimum(x32):
     sigmoid = jax.nn.sigmoid
     net = lambda w, b, p: sigmoid(sigmoid(w * p + b) + sigmoid(10 * p + 5) - 1)
