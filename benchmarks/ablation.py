@@ -30,7 +30,6 @@ SWITCHES: dict[str, tuple[str, Any]] = {
     "momentum": (f"{LM}.MOMENTUM", 0),
     "half step": (f"{LM}.HALVINGS", 0),
     "fast fall": (f"{DAMPING}.FASTEST_FALL", 1 / 3),
-    "noise allowance": (f"{LM}.NOISE_ALLOWANCE", 0),
     "relative scales": (f"{DAMPING}.RELATIVE_RANGE", 1),
     "largest columns": (f"{DAMPING}.Scaling.remembering", lambda self, *_: self),
     "scales by leaf": (f"{DAMPING}.LONG_LEAF", math.inf),

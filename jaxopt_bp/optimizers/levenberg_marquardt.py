@@ -39,8 +39,6 @@ from jaxopt_bp.optimizers.least_squares import (
 MOMENTUM = 0.5
 # How often a step is halved before the damping is raised.
 HALVINGS = 1
-# Near the rounding floor a prediction includes this many rounding errors that no step can remove.
-NOISE_ALLOWANCE = 100
 # A new network's output layer is cleared if that leaves less than this share of the loss.
 CLEARING = 1e-2
 # So few parameters need this many steps only in a valley that another scaling may avoid.
@@ -383,7 +381,7 @@ class _Attempts:
         schedule, multiple, corrections, max_attempts = self.settings
         gain, predicted = search.best.gain, jnp.abs(proposal.predicted)
         accepted, is_lost = gain > 0, predicted <= self.test.rounding
-        ratio = jnp.where(is_lost, 1, (gain + NOISE_ALLOWANCE * self.test.rounding) / predicted)
+        ratio = jnp.where(is_lost, 1, gain / predicted)
         is_easy = is_lost | ((proposal.uncorrected > 0.75 * predicted) & (corrections > 0))
         down = rules.after_success(
             schedule, multiple, ratio, is_easy, (proposal.fraction < 1) & ~is_lost
