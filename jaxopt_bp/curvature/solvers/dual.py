@@ -73,6 +73,7 @@ class _DualFactor(Factor):
         plain, widened = lambda: by_cholesky(dtype), lambda: by_cholesky(jnp.float64)
         precisely = lambda: triangular.precisely(widened, by_qr if plan.qr_fits else plain, dtype)
         self._upper = by_qr() if plan.always_qr else jax.lax.cond(system.precise, precisely, plain)
+        self._divider = triangular.divider(self._upper)
         entries = jnp.sum(triangular.square(self._upper) ** 2, 0) - level
         pivots = read_pivots(triangular.diagonal(self._upper) ** 2, entries, level)
         is_supported = jnp.all(system.supported(self._metric) <= 1.00001 * self._metric)
@@ -88,7 +89,7 @@ class _DualFactor(Factor):
 
     def _newton(self, iterate: Iterate, gradient: Any, linear: Any) -> tuple[jax.Array, Any]:
         residuals = jnp.concatenate([each.ravel() for each in iterate.residuals])
-        change = -triangular.divide(self._upper, residuals + self._level * iterate.memory)
+        change = -self._divider(residuals + self._level * iterate.memory)
         pieces = jnp.split(change, list(itertools.accumulate(self.model.lengths))[:-1])
         by_term = [p.reshape(r.shape) for p, r in zip(pieces, iterate.residuals, strict=True)]
         return iterate.step + self._metric * self.model.vjp(by_term), iterate.memory + change

@@ -117,7 +117,7 @@ class _TriangularFactor(Factor):
         self, model: LinearModel, shift: jax.Array, free: Any, upper: jax.Array, diagonal: jax.Array
     ) -> None:
         super().__init__(model, shift, free)
-        self._upper = upper
+        self._upper, self._divider = upper, triangular.divider(upper)
         self.pivots = read_pivots(triangular.diagonal(upper) ** 2, self.masked(diagonal), shift)
 
     def inverse_diagonal(self) -> jax.Array:
@@ -127,4 +127,4 @@ class _TriangularFactor(Factor):
         return jnp.sum(self.masked(triangular.log_pivots(self._upper, self.shift)))
 
     def _divide(self, vector: jax.Array) -> jax.Array:
-        return triangular.divide(self._upper, vector)
+        return self._divider(vector)

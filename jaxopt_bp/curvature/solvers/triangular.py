@@ -7,6 +7,7 @@ Factors are upper triangular and travel flattened. That is LAPACK's lower factor
 order, and XLA, which would otherwise transpose it in every solve, has no layout to choose.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -43,9 +44,9 @@ def precisely[T](widened: Callable[[], T], by_qr: Callable[[], T], dtype: Any) -
     return jax.lax.platform_dependent(cpu=wide, cuda=wide, rocm=wide, default=by_qr)
 
 
-def divide(upper: jax.Array, vector: jax.Array) -> jax.Array:
-    """(UᵀU)⁻¹·vector."""
-    return cho_solve((square(upper).T, True), vector)
+def divider(upper: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """The product with (UᵀU)⁻¹. Inside the loops that call it, XLA would copy U to transpose it."""
+    return functools.partial(cho_solve, (square(upper).T, True))
 
 
 def inverse_factor(upper: jax.Array) -> jax.Array:
