@@ -277,7 +277,7 @@ def damped_update(
     search = _Search(
         damping=damping,
         attempts=jnp.int32(0),
-        best=_step_to_beat(model, regularization, state),
+        best=Trial(zero, model.loss, jnp.zeros_like(damping)),
         course=convergence.begin(convergence.BEFORE_TEST, info.finite),
         solver=state.solver.exact(settings.corrections == 0),
         readings=(zero, blank),
@@ -291,37 +291,38 @@ def damped_update(
         inexact=inexact and not _is_zero(settings.corrections),
         finish=lambda system, search: search._replace(readings=(system.diagonal, read(system))),
     )
-    updates, (diagonal, reading) = model.to_step(search.best.step), search.readings
+    is_new = (state.count == 0) & (state.scaling.stage != rules.IDENTITY) & ~search.course.stalled
+    best = _or_cleared(model, regularization, is_new, search.best)
+    updates, (diagonal, reading) = model.to_step(best.step), search.readings
     state = state._replace(
         count=optax.safe_increment(state.count),
         damping=search.damping,
         last_step=updates,
         scaling=state.scaling.remembering(model, diagonal, search.course.stalled),
         solver=search.solver,
-        info=convergence.concluded(info, model, search.best, search.attempts, search.course),
+        info=convergence.concluded(info, model, best, search.attempts, search.course),
     )
     return updates, state, reading
 
 
-def _step_to_beat(
-    model: LinearModel, regularization: Regularization, state: LevenbergMarquardtState
+def _or_cleared(
+    model: LinearModel, regularization: Regularization, is_new: jax.Array, best: Trial
 ) -> Trial:
-    """No step, or the one that clears the output layer of a new network that dwarfs its targets.
+    """`best`, or the step that clears the output layer of a new network that dwarfs its targets.
 
     Ordinary steps would only make its large output weights cancel, and lose the digits.
     """
-    zero, is_output = jnp.zeros_like(model.point), model.layout.in_output_layer
-    unmoved = Trial(zero, model.loss, jnp.zeros((), zero.dtype))
+    is_output = model.layout.in_output_layer
     if not (model.layout.is_network and is_output.any()):
-        return unmoved
+        return best
 
     def cleared() -> Trial:
         step = regularization.masked(jnp.where(is_output, -model.point, 0))
         trial, _ = evaluate(model, regularization, step)
-        return optax.tree.where(is_new & (trial.loss < CLEARING * model.loss), trial, unmoved)
+        is_better = is_new & (trial.gain > best.gain) & (trial.loss < CLEARING * model.loss)
+        return optax.tree.where(is_better, trial, best)
 
-    is_new = (state.count == 0) & (state.scaling.stage != rules.IDENTITY)
-    return jax.lax.cond(any_in_batch(is_new), cleared, lambda: unmoved)
+    return jax.lax.cond(any_in_batch(is_new), cleared, lambda: best)
 
 
 class _Attempts:
