@@ -21,12 +21,15 @@ import numpy as np
 from benchmarks import harness, race, tasks, units
 from benchmarks.harness import OURS, Record, number_text
 from benchmarks.tasks import Task
+from jaxopt_bp.optimizers.corrections import corrected_step
 
 LM, DAMPING = "optimizers.levenberg_marquardt", "optimizers.damping"
 # The name in `jaxopt_bp` that switches each mechanism off, and the value that does so.
 SWITCHES: dict[str, tuple[str, Any]] = {
-    "corrections": ("optimizers.corrections.WORTHWHILE", math.inf),
-    "ending corrections early": ("optimizers.corrections.WORTHWHILE", 0),
+    "corrections": (
+        f"{LM}.corrected_step",
+        lambda *given: corrected_step(*given[:3], 0, *given[4:]),
+    ),
     "momentum": (f"{LM}.MOMENTUM", 0),
     "half step": (f"{LM}.HALVINGS", 0),
     "fast fall": (f"{DAMPING}.FASTEST_FALL", 1 / 3),

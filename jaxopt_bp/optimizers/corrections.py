@@ -9,9 +9,6 @@ import optax
 from jaxopt_bp.curvature import Factor, Iterate, LinearModel
 from jaxopt_bp.optimizers.least_squares import Regularization
 
-# Correcting stops once a pass adds less than this share to the gain.
-WORTHWHILE = 0.05
-
 
 class Trial(NamedTuple):
     """A step, the loss after it, and how much it lowers all that is descended."""
@@ -88,14 +85,11 @@ def corrected_step(
         predicted, uncorrected = optax.tree.where(
             (count == 0) & (times == 0), first, (predicted, uncorrected)
         )
-        added = jnp.where(count == 0, jnp.inf, trial.gain - best.gain)
-        best = optax.tree.where(added > 0, trial, best)
-        enough = WORTHWHILE * jnp.clip(trial.gain, 0, trial.loss.astype(dtype))
+        improves = (count == 0) | (trial.gain > best.gain)
+        best = optax.tree.where(improves, trial, best)
 
         is_promising = fraction * jnp.abs(predicted) > rounding
-        corrects = (
-            is_promising & (added > enough) & jnp.isfinite(trial.gain) & (count < corrections)
-        )
+        corrects = is_promising & improves & jnp.isfinite(trial.gain) & (count < corrections)
         fails = ~corrects & ~(best.gain > backtracking.least_gain)
         shortens = fails & is_promising & (times < backtracking.times)
         fraction = jnp.where(shortens, fraction * backtracking.factor, fraction).astype(dtype)

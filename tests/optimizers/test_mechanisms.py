@@ -52,15 +52,11 @@ def test_a_correction_solves_again_with_the_true_residual():
     assert step == pytest.approx(0.375)
 
 
-def test_corrections_end_once_they_add_little():
+def test_corrections_go_on_while_they_gain():
     expected = 0.5
     for _ in range(4):
         expected -= ((1 + expected) ** 2 - 2) / 2
     assert update(SQUARE, 1.0, args=2.0, initial_damping=1e-12)[0] == pytest.approx(expected)
-    # Beside a residual of 10 that nothing removes, the first correction is under 5% of the gain.
-    loss = bp.squared_error(lambda x: jnp.stack([x**2 - 1.5, 10 + 0 * x]))
-    step, _ = update(loss, 1.0, initial_damping=1e-12)
-    assert step == pytest.approx(0.25 - 0.0625 / 2)
 
 
 def test_a_half_step_spares_a_factorization():
