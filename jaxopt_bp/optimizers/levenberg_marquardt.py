@@ -121,7 +121,8 @@ def levenberg_marquardt(
     is multiplied by 0.1 to 2, by how well that was predicted. If no attempt succeeds the update is
     zero and `state.info.accepted` is False.
 
-    The diagonal D is 1 for a network's weights. For other parameters it follows their sizes and
+    The diagonal D is 1 for a network's weights, unless its targets are far from 1; if they are
+    tiny, the first step clears its output layer. For other parameters D follows their sizes and
     the columns of J, so that their units do not matter. Once the predicted gain is below the
     rounding of the loss, nearly undamped steps are tried, and if those gain nothing either
     `state.info.stalled` is True. On a large problem the first steps are inexact, and on long data
