@@ -1,6 +1,8 @@
 """Tests run in 64-bit mode; one that needs it off uses the `x32` fixture."""
 
+import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -30,3 +32,12 @@ def pytest_configure(config):
 def x32():
     with jax.enable_x64(False):
         yield
+
+
+@pytest.fixture(autouse=True)
+def few_compiled_programs():
+    """Each kernel that JAX keeps is a memory map, and Linux allows a process about 65,000."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
