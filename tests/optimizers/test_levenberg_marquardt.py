@@ -101,10 +101,12 @@ def test_corrections_save_steps_in_a_curved_valley():
     assert corrected.success and 2 * corrected.num_steps < plain.num_steps
 
 
-@BOTH
-def test_a_trial_that_is_not_finite_is_rejected(make):
+@pytest.mark.parametrize(
+    "optimizer", [bp.levenberg_marquardt(initial_damping=1e-3), bp.gauss_newton()]
+)
+def test_a_trial_that_is_not_finite_is_rejected(optimizer):
     trail = steps(
-        make(), bp.squared_error(lambda p: jnp.log(p / 0.01)), jnp.array(1.0), [None] * 20
+        optimizer, bp.squared_error(lambda p: jnp.log(p / 0.01)), jnp.array(1.0), [None] * 20
     )
     assert trail[0][1].info.attempts > 1 and trail[-1][0] == pytest.approx(0.01)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(trail))
