@@ -140,7 +140,9 @@ def test_the_convergence_test_takes_the_step_that_the_damping_hid():
     step, state = update(LINE, np.zeros(2), POINTS, initial_damping=1e30)
     np.testing.assert_allclose(step, [1.5, 5 / 6])
     assert state.info.attempts == 2 and not state.info.stalled
-    _, state = update(LINE, step, POINTS)
+    for _ in range(3):  # The last digit may still gain.
+        change, state = update(LINE, step, POINTS)
+        step += change
     assert state.info.stalled and state.info.at_minimum
 
 
