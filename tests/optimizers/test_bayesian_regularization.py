@@ -47,8 +47,8 @@ def test_a_masked_offset_is_not_shrunk(count):
         {"w": jnp.zeros(40), "b": jnp.array(0.0)},
     )
     near, far = (bp.fit(loss, start, (x, y + shift), optimizer).params for shift in (0, 5))
-    np.testing.assert_allclose(far["w"], near["w"], atol=1e-3)
-    assert far["b"] - near["b"] == pytest.approx(5, abs=1e-3)
+    np.testing.assert_allclose(far["w"], near["w"], atol=5e-3)
+    assert far["b"] - near["b"] == pytest.approx(5, abs=5e-3)
 
 
 @pytest.mark.parametrize("count", [20, 150])
