@@ -1,29 +1,32 @@
-"""`jax.jit` for arguments that mix arrays with functions, names and other static values."""
+"""Compilation that never reuses what a user's function did in an earlier call.
+
+Each call traces that function again. The trace is the key, and what it captured is an argument.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jaxopt_bp._captured import Identity, captured, fingerprint, static_key
-from jaxopt_bp._trees import PyTree, is_array
+from jaxopt_bp._jaxprs import Body, Program, hoist_constants
+from jaxopt_bp._trees import Identity, PyTree, is_array, static_key
 
 
 @jax.tree_util.register_pytree_node_class
 class Mixed:
     """Carries any pytree through JAX's transformations: its arrays traced, the rest static."""
 
-    def __init__(self, tree: PyTree, version: tuple = ()) -> None:
-        """A new `version` makes `jit` compile again."""
+    def __init__(self, tree: PyTree) -> None:
         leaves, structure = jax.tree.flatten(tree)
         keys = tuple(None if is_array(leaf) else static_key(leaf) for leaf in leaves)
         self._arrays = [leaf for leaf, key in zip(leaves, keys, strict=True) if key is None]
-        self._static = structure, keys, version
+        self._static = structure, keys
 
     @functools.cached_property
     def tree(self) -> PyTree:
-        (structure, keys, _), arrays = self._static, iter(self._arrays)
+        (structure, keys), arrays = self._static, iter(self._arrays)
         return structure.unflatten([next(arrays) if key is None else _value(key) for key in keys])
 
     def tree_flatten(self) -> tuple[list, tuple]:
@@ -40,8 +43,7 @@ class Mixed:
 def jit_arrays[F: Callable[..., Any]](function: F) -> F:
     """Compiles `function` once per shape of its arrays and value of everything else.
 
-    Users do not see this `jit`, so they cannot be expected to know that it freezes what their
-    functions capture. It compiles again when a captured variable has changed.
+    A user's function must arrive as a `Traced`, or else what it captures would be frozen.
     """
 
     @functools.wraps(function)
@@ -53,22 +55,108 @@ def jit_arrays[F: Callable[..., Any]](function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return compiled(Mixed((args, kwargs), captured((args, kwargs))))
+        return compiled(Mixed((args, kwargs)))
 
     return call  # pyright: ignore[reportReturnType]
 
 
-def interned[T](value: T) -> T:
-    """An earlier value that was built alike, such as the last `optax.adam(1e-3)`, or this one."""
-    slot = _slot(fingerprint(value))
-    if not slot:
-        slot.append(value)
-    return slot[0]
+def retraced[F: Callable[..., Any]](function: F) -> F:
+    """Like `jit_arrays`, but traced in every call, so that it may call a user's functions."""
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return Traced(function, *args)(*args)
+
+    return call  # pyright: ignore[reportReturnType]
+
+
+@jax.tree_util.register_pytree_node_class
+class Traced:
+    """`function` as it behaves now, on arguments like these, as a pytree of what it captures.
+
+    An array may be given as a `jax.ShapeDtypeStruct`. Leaves that are not arrays are read here
+    alone, so a call may have anything in their places. Integers are cast where these are floats.
+    """
+
+    def __init__(self, function: Callable[..., Any], *arguments: PyTree) -> None:
+        is_input = lambda leaf: is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+        leaves, structure = jax.tree.flatten(arguments)
+        places = tuple(place for place, leaf in enumerate(leaves) if is_input(leaf))
+        arrays, others = [leaves[i] for i in places], [None if is_input(x) else x for x in leaves]
+
+        def flat(*arrays: jax.Array) -> Any:
+            given = dict(zip(places, arrays, strict=True))
+            return function(*structure.unflatten(given.get(*each) for each in enumerate(others)))
+
+        body, self._constants = hoist_constants(flat, *arrays)
+        self._code = _Code(flat, body.detached(), places, len(self._constants))
+
+    def __call__(self, *arguments: PyTree) -> Any:
+        leaves = jax.tree.leaves(arguments)
+        return _run(self._code, self._constants, [leaves[place] for place in self._code.places])
+
+    @property
+    def output_types(self) -> Any:
+        return self._code.body.output_types
+
+    def read(self) -> tuple[Program, dict[int, int]]:
+        """What it computes, and the value there of each array, by its place among the leaves."""
+        program = _program(self._code)
+        inputs = program.inputs[len(self._constants) :]
+        return program, dict(zip(self._code.places, inputs, strict=True))
+
+    def tree_flatten(self) -> tuple[list, "_Code"]:
+        return self._constants, self._code
+
+    @classmethod
+    def tree_unflatten(cls, code: "_Code", constants: Any) -> "Traced":
+        traced = object.__new__(cls)
+        traced._constants, traced._code = list(constants), code
+        return traced
+
+
+def arrays_only(tree: PyTree) -> PyTree:
+    """Blanks the leaves that a `Traced` has already read, so that new ones compile nothing."""
+    return jax.tree.map(lambda leaf: leaf if is_array(leaf) else False, tree)
+
+
+class _Code:
+    """The static part of a `Traced`. Two are equal if they compute the same."""
+
+    def __init__(self, flat: Callable, body: Body, places: tuple[int, ...], held: int) -> None:
+        self.flat, self.body, self.places = flat, body, places
+        self.types, self.mesh = body.input_types[held:], jax.sharding.get_abstract_mesh()
+        self._key = body.key(), places, self.mesh
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, _Code) and self._key == other._key)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(code: _Code, constants: Sequence[Any], arrays: Sequence[Any]) -> Any:
+    is_float = lambda x: jnp.issubdtype(x.dtype, jnp.inexact)
+    cast = lambda x, like: x.astype(like.dtype) if is_float(like) and not is_float(x) else x
+    arrays = [cast(x, like) for x, like in zip(arrays, code.types, strict=True)]
+    kinds = lambda types: [each.update(weak_type=False) for each in types]
+    is_alike = kinds(map(jax.typeof, arrays)) == kinds(code.types)
+    if is_alike and jax.sharding.get_abstract_mesh() == code.mesh:
+        return code.body(constants, *arrays)
+    # A trace holds for one dtype and placement on devices. Another captures the same arrays.
+    body, captured = hoist_constants(code.flat, *arrays)
+    if [(x.shape, x.dtype) for x in captured] != [(x.shape, x.dtype) for x in constants]:
+        raise TypeError(
+            "The function captures other arrays each time that it is traced. Pass them as args."
+        )
+    return body.detached()(constants, *arrays)
 
 
 @functools.lru_cache(maxsize=64)
-def _slot(key: tuple) -> list:
-    return []
+def _program(code: _Code) -> Program:
+    return Program(lambda *inputs: code.body(inputs), *code.body.input_types)
 
 
 def _value(key: Any) -> Any:

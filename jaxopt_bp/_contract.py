@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
 
-from jaxopt_bp._compile import jit_arrays
+from jaxopt_bp._compile import Traced, arrays_only, jit_arrays, retraced
+from jaxopt_bp._data import as_traced
+from jaxopt_bp._integers import trace_on_numbers
 from jaxopt_bp._trees import PyTree, is_array
 
 _FULL_CALL = (
@@ -29,13 +29,17 @@ class Hints(NamedTuple):
     minibatch: bool = False
 
 
+class Sealed(optax.GradientTransformationExtraArgs):
+    """A transformation that holds no array and no user's function, so it always does the same."""
+
+
 class Call(NamedTuple):
     """What `update` was given besides updates, state and parameters.
 
     Attributes:
       value: The loss at the parameters, or None.
       grad: Its gradient, cut down to the parameters that this method sees, or None.
-      value_fn: The user's loss, or None. Rules call `loss`, which fills in the rest.
+      value_fn: The user's loss, traced, or None. Rules call `loss`, which fills in the rest.
       keywords: The keywords that `value_fn` takes, such as `data` and `args`.
       full_params: All parameters, where `optax.masked` hides some from this method.
       hints: What `fit` knows about its loop.
@@ -67,6 +71,7 @@ def transformation(
     rule: Callable[..., tuple[PyTree, PyTree]],
     *,
     needs: tuple[str, ...],
+    resolve: Callable[[dict[str, Any], PyTree], dict[str, Any]] | None = None,
     **options: Any,
 ) -> optax.GradientTransformationExtraArgs:
     """Makes an Optax transformation from two module-level functions.
@@ -78,17 +83,27 @@ def transformation(
       init: `init(params, **options)` returns the state.
       rule: `rule(updates, state, params, call, **options)` returns updates and the next state.
       needs: Which of "params", "value", "grad" and "value_fn" the rule cannot do without.
+      resolve: `resolve(options, params)` calls the user's functions among the options ahead of
+        each update. Otherwise those would have the whole rule traced again.
       **options: Hyperparameters. Arrays are traced and everything else is static.
     """
-    leaves, structure = jax.tree.flatten(options)
-    build = _build.__wrapped__ if any(map(is_array, leaves)) else _build
-    return build(name, init, rule, needs, structure, *leaves)
+    leaves, structure = jax.tree.flatten(options, is_leaf=_is_sealed)
+    if any(map(is_array, leaves)) or _holds_functions(options):
+        made = _build.__wrapped__(name, init, rule, needs, resolve, structure, *leaves)
+        return optax.GradientTransformationExtraArgs(*made)
+    return _build(name, init, rule, needs, resolve, structure, *leaves)
 
 
 @functools.lru_cache(maxsize=256, typed=True)
 def _build(
-    name: str, init: Callable, rule: Callable, needs: tuple[str, ...], structure: Any, *leaves: Any
-) -> optax.GradientTransformationExtraArgs:
+    name: str,
+    init: Callable,
+    rule: Callable,
+    needs: tuple[str, ...],
+    resolve: Callable | None,
+    structure: Any,
+    *leaves: Any,
+) -> Sealed:
     options = structure.unflatten(leaves)
 
     def init_fn(params: PyTree) -> PyTree:
@@ -97,20 +112,32 @@ def _build(
     def update_fn(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, PyTree]:
-        # A Python float would be static, and so look like a setting instead of a parameter.
-        params = _traced(params)
+        params = _floats_as_arrays(params)
         call = _read_call(name, needs, params, extra_args)
-        return _apply(rule, options, updates, state, params, call)
+        resolved = options if resolve is None else resolve(options, params)
+        apply = _apply_afresh if _holds_functions(resolved) else _apply_cached
+        return apply(rule, resolved, updates, state, params, call)
 
-    return optax.GradientTransformationExtraArgs(init_fn, update_fn)
+    return Sealed(init_fn, update_fn)
 
 
-@jit_arrays
 def _apply(
     rule: Callable, options: dict, updates: PyTree, state: PyTree, params: PyTree, call: Call
 ) -> tuple[PyTree, PyTree]:
     with jax.default_matmul_precision("highest"):
         return rule(updates, state, params, call, **options)
+
+
+_apply_cached, _apply_afresh = jit_arrays(_apply), retraced(_apply)
+
+
+def _holds_functions(options: dict[str, Any]) -> bool:
+    """Such as a schedule, which may read a variable that has changed since the last call."""
+    return any(map(callable, jax.tree.leaves(options, is_leaf=_is_sealed)))
+
+
+def _is_sealed(node: object) -> bool:
+    return isinstance(node, Sealed)
 
 
 def _read_call(name: str, needs: tuple[str, ...], params: PyTree, extra: dict[str, Any]) -> Call:
@@ -129,14 +156,46 @@ def _read_call(name: str, needs: tuple[str, ...], params: PyTree, extra: dict[st
             grad = jax.tree.map(hide, params, grad, is_leaf=_is_masked)
     else:
         full_params = None
-    if "value_fn" not in needs:
-        return Call(_traced(extra.get("value")), grad, None, {}, None)
-    value_fn = extra["value_fn"]
-    keywords = {key: extra[key] for key in accepted_keywords(value_fn, extra)}
-    keywords = value_fn.prepare(**keywords) if hasattr(value_fn, "prepare") else _traced(keywords)
     hints = extra.get("hints")
     hints = hints if isinstance(hints, Hints) else Hints()
-    return Call(_traced(extra.get("value")), grad, value_fn, keywords, full_params, hints)
+    call = Call(_floats_as_arrays(extra.get("value")), grad, None, {}, full_params, hints)
+    if "value_fn" not in needs:
+        return call._replace(full_params=None)
+    value_fn, keywords = _traced_loss(extra["value_fn"], params, call, extra)
+    return call._replace(value_fn=value_fn, keywords=keywords, full_params=arrays_only(full_params))
+
+
+def _traced_loss(value_fn: Callable, seen: PyTree, call: Call, extra: dict) -> tuple[Any, dict]:
+    """`value_fn` as it is now, and the keywords to call that with."""
+    keywords = {key: extra[key] for key in accepted_keywords(value_fn, extra)}
+    params, (inner, bound) = call.complete(seen), unbound(value_fn)
+    if hasattr(inner, "for_update"):
+        given = {key: value for key, value in keywords.items() if value is not None}
+        is_visible = jax.tree.leaves(jax.tree.map(_flags, seen, params, is_leaf=_is_masked))
+        return inner.for_update(params, is_visible, **(bound | given))
+    is_setting = lambda leaf: isinstance(leaf, int)
+    convert = lambda path, x: x if is_setting(x) else as_traced(x, str(path[0].key))
+    keywords = jax.tree.map_with_path(convert, keywords)
+    plain = lambda params, keywords, _: value_fn(params, **keywords)
+    with jax.default_matmul_precision("highest"):
+        traced = trace_on_numbers(plain, params, keywords, None, name="keywords")
+    return jax.tree_util.Partial(_call_traced, traced), {"keywords": arrays_only(keywords)}
+
+
+def _flags(seen: Any, full: PyTree) -> PyTree:
+    return jax.tree.map(lambda _: not _is_masked(seen), full)
+
+
+def _call_traced(traced: Traced, params: PyTree, keywords: dict[str, Any]) -> jax.Array:
+    return traced(params, keywords)
+
+
+def unbound(function: Callable) -> tuple[Any, dict[str, Any]]:
+    """The function inside any `functools.partial` of keywords, and those keywords."""
+    keywords: dict[str, Any] = {}
+    while isinstance(function, functools.partial) and not function.args:
+        keywords, function = function.keywords | keywords, function.func
+    return function, keywords
 
 
 def accepted_keywords(value_fn: Callable, given: dict[str, Any]) -> list[str]:
@@ -148,14 +207,9 @@ def accepted_keywords(value_fn: Callable, given: dict[str, Any]) -> list[str]:
     return [key for key in given if key in names]
 
 
-def _traced(tree: PyTree) -> PyTree:
-    """Turns floats and array-likes into arrays, so that new values do not compile again."""
-
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, float | complex):
-            return jnp.asarray(leaf)
-        return np.asarray(leaf) if not is_array(leaf) and hasattr(leaf, "__array__") else leaf
-
+def _floats_as_arrays(tree: PyTree) -> PyTree:
+    """A Python float would be static, and so look like a setting instead of a parameter."""
+    convert = lambda x: x if is_array(x) or isinstance(x, int) else as_traced(x, is_column=False)
     return jax.tree.map(convert, tree)
 
 

@@ -1,10 +1,12 @@
 """Pytree helpers that every layer shares."""
 
 import math
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
@@ -13,10 +15,38 @@ type PyTree = Any
 
 # Up to this many numbers are cheaper as a constant of the program than as a kernel.
 _MOST_CONSTANTS = 2**14
+_BY_VALUE = (int, float, complex, str, types.NoneType, types.MethodType)
+
+
+class Identity:
+    """Compares by identity, and keeps the object alive so that its `id` is not reused."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and self.value is other.value
+
+
+def static_key(value: object) -> Hashable:
+    """The type is part of the key, since 1, 1.0 and True are equal."""
+    return (type(value), value) if isinstance(value, _BY_VALUE) else Identity(value)
 
 
 def is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def is_known(array: Any) -> bool:
+    """Whether this process can read its values now."""
+    if isinstance(array, jax.core.Tracer):
+        return False
+    return not isinstance(array, jax.Array) or array.is_fully_addressable
 
 
 def working_dtype(tree: PyTree) -> np.dtype:

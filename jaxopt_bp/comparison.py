@@ -322,4 +322,5 @@ def _ending(result: FitResult, timing: Timing) -> str:
         Status.VALIDATION: "validation stopped improving",
         Status.NON_FINITE: "failed: not finite",
         Status.INTERRUPTED: "interrupted",
+        Status.ERROR: "failed: a step raised",
     }[Status(int(result.status))]

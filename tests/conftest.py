@@ -41,3 +41,17 @@ def few_compiled_programs():
     if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs that XLA compiles during the test."""
+    names = []
+
+    def hear(event, seconds, fun_name=None, **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(hear)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(hear)

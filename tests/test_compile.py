@@ -1,22 +1,26 @@
-"""The hidden `jit` compiles once, and never uses a value that has since changed."""
+"""An eager call sees the user's function as it is now, and compiles only what is new."""
 
+import dataclasses
 import functools
+import gc
 import types
+import weakref
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
+from flax import linen
 
-from jaxopt_bp._compile import Mixed, interned, jit_arrays
+import jaxopt_bp as bp
+from jaxopt_bp._compile import Mixed, Traced, jit_arrays
 
-GLOBAL_FACTOR = 2.0
-
-
-@jit_arrays
-def apply(function, x=np.float64(1.0)):  # noqa: B008
-    return function(x)
+K = 1.0
+X = np.arange(1.0, 5.0)
+DATA = X, 6 * X
 
 
 def test_arrays_are_traced_and_the_rest_is_static():
@@ -39,62 +43,216 @@ def test_mixed_keeps_its_structure_around_placeholders():
     assert (shapes.tree["w"].shape, shapes.tree["n"]) == ((2,), 3)
 
 
-def test_a_new_global_is_seen_through_helpers_and_transformations(monkeypatch):
-    helper = lambda x: GLOBAL_FACTOR * x
-    functions = [lambda x: helper(x), functools.partial(helper), jax.grad(helper)]
-    assert [apply(each) for each in functions] == [2, 2, 2]
-    monkeypatch.setitem(globals(), "GLOBAL_FACTOR", 3.0)
-    assert [apply(each) for each in functions] == [3, 3, 3]
+# Each form gives a function that multiplies by k, and a way to set k.
+def by_global(times):
+    return times, lambda k: globals().update(K=k)
 
 
-def test_a_reassigned_variable_is_seen():
-    function = lambda x: factor * x
-    for factor in (2.0, jnp.array(3.0), jnp.array(4.0), 2.0):
-        assert apply(function) == factor
+def by_item(holder, key, read=None):
+    read = read or (lambda: holder[key])
+    return lambda x: read() * x, lambda k: holder.__setitem__(key, k)
 
 
-def test_settings_changed_in_place_are_seen():
-    table, settings, array = {"k": [1.0]}, types.SimpleNamespace(k=1.0), np.ones(2)
-    function = lambda x: x * table["k"][0] * settings.k * array[1]
-    assert apply(function) == 1
-    table["k"][0] = 2.0
-    assert apply(function) == 2
-    settings.k = 3.0
-    assert apply(function) == 6
-    array[1] = 5.0
-    assert apply(function) == 30
+def by_attribute(holder, times):
+    return times, lambda k: setattr(holder, "k", k)
 
 
-def test_attributes_of_a_callable_object_are_seen():
+def logging_dict():
+    settings, log = {"k": 1.0}, []
+    return by_item(settings, "k", lambda: log.append(1) or settings["k"])
+
+
+def second_method():
     class Model:
+        k = 1.0
+
+        def factor(self):
+            return self.k
+
         def __call__(self, x):
-            return self.k * x
+            return self.factor() * x
 
     model = Model()
-    for model.k in (2.0, 3.0):
-        assert apply(model) == apply(model.__call__) == model.k
+    return by_attribute(model, model)
 
 
-@pytest.mark.parametrize("kind", ["variable", "item", "log"])
-def test_a_counter_of_traces_does_not_cause_them(kind):
-    count, items, log = 0, {"count": 0}, []
-
-    def variable(x):
-        nonlocal count
-        count += 1
-
-    def item(x):
-        items["count"] += 1
-
-    function = {"variable": variable, "item": item, "log": lambda x: log.append(1)}[kind]
-    for _ in range(3):
-        apply(function)
-    assert count + items["count"] + len(log) == 1
+def partial():
+    settings = types.SimpleNamespace(k=1.0)
+    return by_attribute(settings, functools.partial(lambda s, x: s.k * x, settings))
 
 
-def test_optimizers_built_alike_are_one():
-    build = lambda rate, b1=0.9: interned(optax.adam(optax.linear_schedule(rate, 0, 9), b1))
-    assert build(0.1) is build(0.1)
-    assert build(0.1) is not build(0.2)
-    assert build(0.1) is not build(0.1, 0.8)
-    assert interned(optax.sgd(0.1)) is not interned(optax.scale(0.1))
+def data_frame():
+    frame = pd.DataFrame({"k": [1.0]})
+    return by_item(frame, "k", lambda: frame["k"].to_numpy()[0])
+
+
+def array(shape, dtype=float):
+    table = np.ones(shape, dtype)
+    return lambda x: jnp.max(x * table), table.fill
+
+
+def nnx_module():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    layer = nnx.Linear(1, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    return lambda x: layer(x[None])[0], lambda k: layer.kernel.__setitem__(..., k)
+
+
+def custom_rule(with_rule):
+    table = np.ones(2)
+    return with_rule(lambda x: jnp.mean(x * table)), table.fill
+
+
+def with_jvp(linear):
+    function = jax.custom_jvp(lambda x: linear(x))
+    function.defjvp(lambda x, t: (function(*x), linear(*t)))
+    return function
+
+
+def with_vjp(linear):
+    function = jax.custom_vjp(lambda x: linear(x))
+    function.defvjp(lambda x: (linear(x), None), lambda _, g: (linear(g),))
+    return function
+
+
+class Linen(linen.Module):
+    def __call__(self, x):
+        return K * x
+
+
+class Equinox(eqx.Module):
+    def __call__(self, x):
+        return K * x
+
+
+FORMS = {
+    "global": lambda: by_global(lambda x: K * x),
+    "linen": lambda: by_global(functools.partial(Linen().apply, {})),
+    "equinox": lambda: by_global(Equinox()),
+    "new jit": lambda: by_global(lambda x: jax.jit(lambda y: K * y)(x)),
+    "scan": lambda: by_global(lambda x: jax.lax.scan(lambda c, _: (K * c, 0), x, length=1)[0]),
+    "gradient": lambda: by_global(jax.grad(lambda x: K * x**2 / 2)),
+    "long list": lambda: by_item([1.0] * 500, 499),
+    "dict beside a log": logging_dict,
+    "second method": second_method,
+    "partial": partial,
+    "data frame": data_frame,
+    "array over a megabyte": lambda: array(2**18),
+    "narrowed array": lambda: array(3, np.longlong),
+    "scalar array": lambda: array(()),
+    "nnx": nnx_module,
+    "custom_jvp": lambda: custom_rule(with_jvp),
+    "custom_vjp": lambda: custom_rule(with_vjp),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_changed_setting_is_seen(form):
+    times, set_k = FORMS[form]()
+    loss = bp.squared_error(lambda p, row: times(p * row[0]) - row[1])
+    for k in (1.0, 2.0):
+        set_k(k)
+        assert bp.fit(loss, 1.0, DATA).params == pytest.approx(6 / k)
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_float64_array_changed_in_place_is_seen_in_32_bit_mode(shape, x32):
+    times, set_k = array(shape)
+    loss = bp.squared_error(lambda p, row: times(p * row[0]) - row[1])
+    for k in (1.0, 2.0, 3.0):
+        set_k(k)
+        assert loss(0.5, DATA) == pytest.approx((k / 2 - 6) ** 2 * 30)
+
+
+@dataclasses.dataclass
+class Settings:
+    k: float
+
+
+def one_update(optimizer, loss, settings):
+    start = jnp.array(1.0)
+    value, grad = jax.value_and_grad(loss)(start, DATA, settings)
+    keywords = {"value": value, "grad": grad, "value_fn": loss, "data": DATA, "args": settings}
+    return start + optimizer.update(grad, optimizer.init(start), start, **keywords)[0]
+
+
+LINE = bp.squared_error(lambda p, row, settings: settings.k * p * row[0] - row[1])
+PLAIN = lambda p, data, args: jnp.sum((args.k * p * data[0] - data[1]) ** 2)
+CALLS = {
+    "objective": lambda s: 6 / (6 - jnp.sqrt(LINE(1.0, DATA, s) / 30)),
+    "plain fit": lambda s: bp.fit(PLAIN, 1.0, DATA, args=s).params,
+    "batches": lambda s: bp.fit(PLAIN, 1.0, DATA, optax.sgd(0.005), args=s, batch_size=2).params,
+    "vmap": lambda s: jax.vmap(lambda p: bp.fit(LINE, p, DATA, args=s).params)(jnp.ones(1))[0],
+    "update": lambda s: one_update(bp.gauss_newton(), LINE, s),
+    "plain update": lambda s: one_update(bp.newton(), PLAIN, s),
+    "compare": lambda s: bp.compare(LINE, 1.0, DATA, {"LM": None}, args=s)["LM"].params,
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_every_eager_call_sees_a_changed_object_in_args(call):
+    settings = Settings(1.0)
+    for settings.k in (1.0, 2.0):
+        assert CALLS[call](settings) == pytest.approx(6 / settings.k, rel=1e-5)
+
+
+def test_schedules_and_validation_functions_are_seen():
+    settings = Settings(0.1)
+    schedule, measure = lambda _: settings.k, lambda p: settings.k + 0 * p
+    theirs, ours, one = optax.sgd(schedule), bp.steepest_descent(schedule), jnp.ones(())
+    for settings.k in (0.1, 0.2):
+        result = bp.fit(lambda p: p, 0.0, None, theirs, validation=measure, max_steps=1)
+        assert (result.state.params, result.state.best_score) == (-settings.k, settings.k)
+        assert ours.update(one, ours.init(one))[0] == -settings.k
+
+
+@pytest.mark.parametrize("with_rule", ["jvp", "vjp"])
+def test_a_setting_that_only_a_custom_rule_reads_is_seen(with_rule):
+    settings = Settings(1.0)
+    rounded = getattr(jax, f"custom_{with_rule}")(lambda x: jnp.round(x))
+    if with_rule == "jvp":
+        rounded.defjvp(lambda x, t: (rounded(*x), settings.k * t[0]))
+    else:
+        rounded.defvjp(lambda x: (rounded(x), None), lambda _, g: (settings.k * g,))
+    loss = bp.squared_error(lambda p: rounded(p))
+    for settings.k in (1.0, 2.0):
+        assert jax.grad(loss)(3.2) == 6 * settings.k
+
+
+def cell(scale, optimizer, calls):
+    """What a notebook does each time that it runs a cell."""
+    table = scale * np.ones(3)
+
+    def residual(p, row, activation):
+        calls.append(1)
+        jax.debug.callback(lambda: None)
+        return activation(p * jnp.mean(table * row[0])) - row[1]
+
+    options = {"args": lambda x: jax.nn.relu(x), "max_steps": 300}
+    return bp.fit(bp.squared_error(residual), 1.0, DATA, optimizer(), **options).params
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda: None,
+        lambda: optax.adam(optax.linear_schedule(0.5, 0, 300)),
+        lambda: optax.lbfgs(),
+        lambda: optax.chain(bp.levenberg_marquardt(), optax.clip(10.0)),
+        lambda: bp.conjugate_gradient(linesearch=optax.scale_by_zoom_linesearch(20)),
+    ],
+)
+def test_new_lambdas_and_arrays_are_traced_once_and_compile_nothing(optimizer, compilations):
+    calls = []
+    assert cell(1.0, optimizer, calls) == pytest.approx(6, rel=1e-4)
+    compilations.clear()
+    assert cell(2.0, optimizer, calls) == pytest.approx(3, rel=1e-4)
+    assert (len(calls), compilations) == (2, [])
+
+
+def test_a_trace_keeps_no_argument_alive():
+    data = np.ones(3)
+    traced, reference = Traced(jnp.sum, data), weakref.ref(data)
+    del data
+    gc.collect()
+    assert reference() is None
+    assert traced(np.arange(3.0)) == 3

@@ -13,13 +13,10 @@ from jaxopt_bp.curvature.structure.gram import is_large_layer
 from jaxopt_bp.curvature.structure.jacobian import TermPlan
 from jaxopt_bp.curvature.structure.layers import num_vectors
 from jaxopt_bp.curvature.structure.layout import Layout
-from jaxopt_bp.curvature.structure.rows import Modes
 from jaxopt_bp.objectives.term import Term
 
 SOLVERS = ("auto", "cholesky", "qr", "dense", "cg")
 
-# A `custom_vjp`, as JAX traces it by default and under its flag `jax_custom_vjp3`.
-_REVERSE_ONLY = ("custom_vjp_call", "call_hi_primitive")
 _LEAST_ROWS = 384
 # Up to these sizes the dense solver's slower steps cost less than compiling another solver.
 _DENSE_PARAMETERS = 32
@@ -179,13 +176,12 @@ def _plan_term(
     chunk = rows_at_once(max(per_row, 1), max(1, _LEAST_ROWS // math.isqrt(outputs)))
     at_once = term.num_rows if keep_rows else chunk
     passes = max(1, int(min(spare / 4, 64 * fast) / (at_once * size.passing)))
-    modes = Modes(
-        not any(map(term.program.contains, _REVERSE_ONLY)), _has_reverse(term, layout), passes
-    )
+    modes = term.modes(layout.leaves)._replace(passes=passes)
     structured = (
         term.num_rows * outputs >= total / 4 and term.num_rows * size.gram_work > _STRUCTURED_WORK
     )
-    block = rows_at_once(2 * size.passing, 2 * _LEAST_ROWS)
+    from_rows = term.repairs or not modes.products
+    block = rows_at_once(2 * size.passing + from_rows * size.kept, 2 * _LEAST_ROWS)
     rows_fit = keep_rows or (term.num_rows > 1 and size.kept <= spare / 2)
     return TermPlan(keep_rows, rows_fit, chunk, block, structured, modes)
 
@@ -226,18 +222,6 @@ def _dual_sizes(terms: Sequence[Term], layout: Layout) -> tuple[int, int]:
 def is_thin_in_dual(shape: tuple[int, ...], uses: int) -> bool:
     """Whether a layer adds to JJᵀ more cheaply from its factors, pair of uses by pair."""
     return len(shape) == 2 and uses**2 * sum(shape) < math.prod(shape)
-
-
-def _has_reverse(term: Term, layout: Layout) -> bool:
-    """A `while_loop` has only forward mode, unless a custom rule or no derivative covers it."""
-    if not term.program.contains("while"):
-        return True
-    total = lambda leaves, rows: term.outputs(leaves, jax.tree.map(lambda x: x[0], rows)).sum()
-    try:
-        jax.eval_shape(jax.grad(total), layout.leaves, term.rows)
-    except ValueError:
-        return False
-    return True
 
 
 def _readable(size: float) -> str:

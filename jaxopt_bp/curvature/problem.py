@@ -57,5 +57,7 @@ def bind(
     if not sum(leaf.size for leaf in leaves):
         raise ValueError("There is nothing to train: params holds no floating-point array.")
     from_leaves = lambda leaves: complete(rebuild(leaves))
-    terms = objective.bind(from_leaves, leaves, objective.split(data), args)
+    parts = objective.split(data)
+    objective = objective.traced(complete(params), parts, args)
+    terms = objective.bind(from_leaves, leaves, parts, args)
     return Problem(objective, params, from_leaves, terms, Layout(leaves, terms), devices)

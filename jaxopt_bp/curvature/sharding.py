@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxopt_bp._compile import Mixed
+from jaxopt_bp._data import count_rows
 from jaxopt_bp._trees import PyTree, mesh_of
-from jaxopt_bp.objectives.data import count_rows
 from jaxopt_bp.objectives.objective import Objective
 
 

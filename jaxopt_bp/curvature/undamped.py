@@ -37,7 +37,7 @@ def solve_undamped(
 
     def solve(params: PyTree, data: PyTree, shared: Any, devices: Devices) -> Undamped:
         loss, free, args = shared
-        objective, complete, _ = find_objective("fit", loss)
+        objective, complete = find_objective("fit", loss)
         problem = bind(objective, params, data, args, complete, devices)
         plan = make_plan(problem, current_hardware())
         plan = plan if plan.form == "dense" else make_plan(problem, current_hardware(), "qr")

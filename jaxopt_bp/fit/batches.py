@@ -10,9 +10,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxopt_bp._batching import scattered_rows
-from jaxopt_bp._compile import Mixed
+from jaxopt_bp._data import count_rows
 from jaxopt_bp._trees import PyTree, mesh_of
-from jaxopt_bp.objectives.data import count_rows
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.restricted import Restricted
 
@@ -41,7 +40,7 @@ def take_batch(
 ) -> tuple[Restricted, PyTree]:
     """The loss and data of batch number `step`. `key` is raw key data."""
     seed = jnp.sum(key * jnp.uint32(0x01000193)) + (step // num_batches).astype(jnp.uint32)
-    objective = loss.loss.tree
+    objective = loss.loss
     parts = _row_parts(objective, data)
     batches = [part if part is None else _sample(part, num_batches, step, seed) for part in parts]
     if not isinstance(objective, Objective):
@@ -61,7 +60,7 @@ def take_batch(
             ),
             weight_decay=jax.tree.map(lambda rate: rate / num_batches, objective.weight_decay),
         )
-    return dataclasses.replace(loss, loss=Mixed(objective)), data
+    return dataclasses.replace(loss, loss=objective), data
 
 
 def _row_parts(loss: object, data: PyTree) -> list[PyTree]:

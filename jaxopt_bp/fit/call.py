@@ -1,6 +1,7 @@
 """The public `fit`."""
 
 import contextlib
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -10,20 +11,22 @@ import numpy as np
 import optax
 
 from jaxopt_bp._checks import check_range
-from jaxopt_bp._compile import Mixed
-from jaxopt_bp._report import reports_loss
+from jaxopt_bp._compile import arrays_only
+from jaxopt_bp._data import as_traced, count_rows
+from jaxopt_bp._report import read_report, reports_loss
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.fit.batches import count_batches, key_data
-from jaxopt_bp.fit.job import Job, choose_optimizer, prepare_data
+from jaxopt_bp.fit.job import Job, Validation, choose_optimizer, prepare_data
 from jaxopt_bp.fit.parameters import split_parameters
 from jaxopt_bp.fit.result import FitResult, FitState
 from jaxopt_bp.fit.run import initial_state
-from jaxopt_bp.fit.segments import Snapshot, fit_in_segments
+from jaxopt_bp.fit.segments import Snapshot, Watch, fit_in_segments
 from jaxopt_bp.fit.states import resumed
 from jaxopt_bp.fit.stopping import Goals
 from jaxopt_bp.fit.traced import fit_traced, is_tracing
-from jaxopt_bp.objectives.data import as_traced
-from jaxopt_bp.objectives.restricted import Restricted
+from jaxopt_bp.objectives.objective import Objective
+from jaxopt_bp.objectives.restricted import Restricted, SetAside, restrict, tracing, unbind
+from jaxopt_bp.objectives.term import FRUGAL_BYTES, WHOLE_BYTES
 
 _LARGEST_COUNT = np.iinfo(np.int32).max
 
@@ -61,9 +64,9 @@ def fit(
     Args:
       loss: An objective such as `squared_error(residual)`, or any function
         `loss(params[, data][, args])` that returns a scalar.
-      params: The start: any pytree, such as an Equinox or NNX model. Leaves that are not floating
-        arrays, and NNX variables that are not `Param`, come back unchanged. Python floats are
-        trained only where there is no floating array.
+      params: The start: any pytree, such as an Equinox or NNX model. Floating arrays are trained,
+        and so are the numbers in a plain list, and Python floats where there is no such array.
+        Other leaves come back unchanged, or are refused if the loss uses them like parameters.
       data: Arrays, lists or pandas objects, in any pytree. A DataFrame becomes one array, while
         `dict(frame)` keeps the names of its columns.
       optimizer: By default `levenberg_marquardt()` for an objective, else `optax.lbfgs` with
@@ -110,9 +113,9 @@ def fit(
     if tolerance is not None and batch_size is not None:
         raise ValueError("tolerance cannot judge noisy minibatch steps. Use validation instead.")
 
-    moving, set_aside, structure = split_parameters(params, trainable)
     method = choose_optimizer(loss, optimizer)
-    data = prepare_data(loss, data, "data")
+    loss, data, args = unbind(loss, data, args)
+    data, args = prepare_data(loss, data, "data", by_row=batch_size is not None), as_traced(args)
     if isinstance(validation, numbers.Number):
         raise TypeError(
             f"validation takes held-out data, not {validation!r}. Split the rows first."
@@ -122,34 +125,49 @@ def fit(
     num_batches = 1
     if batch_size is not None:
         num_batches = count_batches(loss, data, _count("batch_size", batch_size))
-    job = Job(
-        loss=Restricted(Mixed(loss), Mixed(set_aside), structure),
-        data=data,
-        args=as_traced(args),
-        optimizer=method,
-        validation=validation,
-        goals=Goals(
-            _level("target_loss", target_loss),
-            _level("tolerance", tolerance),
-            None if patience is None else np.int32(patience),
-        ),
-        num_batches=num_batches,
-        evaluate_every=np.int32(
-            evaluate_every if evaluate_every and num_batches > 1 else num_batches
-        ),
-        record_params=bool(record_params),
-    )
+    levels = _level("target_loss", target_loss), _level("tolerance", tolerance)
+    moving, set_aside = split_parameters(params, trainable, tracing(loss, data, args))
 
     is_traced = is_tracing()
     with contextlib.nullcontext() if is_traced else _mesh_of_parameters(moving):
-        fresh = initial_state(method, moving, key_data(key))
+        method, fresh = initial_state(method, moving, key_data(key))
         state = fresh if state is None else resumed(state, fresh)
         if validation is not None and patience is None:
             patience = 10 if reports_loss(state.optimizer) or num_batches > 1 else 100
-            job = job._replace(goals=job.goals._replace(patience=np.int32(patience)))
+        job = Job(
+            *_trace_losses(loss, set_aside, state, (data, args, validation), num_batches),
+            goals=Goals(*levels, None if patience is None else np.int32(patience)),
+            num_batches=num_batches,
+            evaluate_every=np.int32(
+                evaluate_every if evaluate_every and num_batches > 1 else num_batches
+            ),
+            record_params=bool(record_params),
+        )
         if is_traced:
-            return fit_traced(job, state, max_steps, bool(assume_stationary))
-        return fit_in_segments(job, state, max_steps, progress, callback, callback_every)
+            return fit_traced(job, method, state, set_aside, max_steps, bool(assume_stationary))
+        watch = Watch(progress, callback, callback_every)
+        return fit_in_segments(job, method, state, set_aside, max_steps, watch)
+
+
+def _trace_losses(
+    loss: Callable, set_aside: SetAside, state: FitState, inputs: tuple, num_batches: int
+) -> tuple[Restricted, Restricted | None, PyTree, PyTree, Validation | None]:
+    """The first fields of a `Job`. Nothing after this calls the user's loss."""
+    (data, args, validation), params = inputs, state.params
+    # The least-squares methods seldom evaluate the loss alone, and must keep their memory limit.
+    budget = WHOLE_BYTES if read_report(state.optimizer).info is None else FRUGAL_BYTES
+    whole = restrict(loss, set_aside, params, data, args).changed(budget=budget)
+    batch_loss = whole if num_batches > 1 else None
+    if num_batches > 1 and not isinstance(loss, Objective):
+        size = math.ceil(count_rows(data) / num_batches)
+        batch_loss = restrict(loss, set_aside, params, data, args, batch_size=size)
+    if callable(validation):
+        validation = Validation(restrict(validation, set_aside, params, None, None), None)
+    elif validation is not None:
+        held_out = restrict(loss, set_aside, params, validation, args)
+        held_out = held_out.changed(budget=budget, weight_decay=None)
+        validation = Validation(held_out, arrays_only(validation))
+    return whole, batch_loss, arrays_only(data), arrays_only(args), validation
 
 
 def _mesh_of_parameters(params: PyTree) -> contextlib.AbstractContextManager:

@@ -1,6 +1,6 @@
 """What stays fixed during a call of `fit`, made from its arguments."""
 
-import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,33 +9,55 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxopt_bp._compile import Mixed, interned
+from jaxopt_bp._contract import Sealed
+from jaxopt_bp._data import as_arrays, check_indexes, check_orientation, count_rows
 from jaxopt_bp._trees import PyTree, is_array, working_dtype
 from jaxopt_bp.fit.stopping import Goals
 from jaxopt_bp.linesearch.wolfe import scale_by_wolfe_linesearch
-from jaxopt_bp.objectives.data import as_arrays, count_rows
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.restricted import Restricted
 from jaxopt_bp.optimizers.levenberg_marquardt import levenberg_marquardt
 
 
-class Job(NamedTuple):
-    """The problem, the method and the stopping rules. `num_batches` is 1 for the full batch."""
+class Validation(NamedTuple):
+    """The loss without weight decay on held-out data, or the user's own measure with none."""
 
     loss: Restricted
     data: PyTree
+
+
+class Job(NamedTuple):
+    """The problem and the stopping rules. Every function of the user's is in it as a trace.
+
+    Attributes:
+      batch_loss: The loss for a minibatch, or None.
+      num_batches: 1 for the full batch.
+      move: The optimizer's part of a step, which `steps.with_optimizer` puts in.
+    """
+
+    loss: Restricted
+    batch_loss: Restricted | None
+    data: PyTree
     args: PyTree
-    optimizer: optax.GradientTransformationExtraArgs
-    validation: Any
+    validation: Validation | None
     goals: Goals
     num_batches: int
     evaluate_every: Any
     record_params: bool
+    move: Any = None
 
     @property
     def objective(self) -> Objective | None:
-        loss = self.loss.loss.tree
-        return loss if isinstance(loss, Objective) else None
+        return self.loss.loss if isinstance(self.loss.loss, Objective) else None
+
+    @property
+    def repairs(self) -> bool:
+        """Whether finite differences stand in for derivatives that are not finite."""
+        return (self.objective or self.loss).repairs
+
+    def with_repairs(self) -> "Job":
+        batch_loss = self.batch_loss and self.batch_loss.changed(repairs=True)
+        return self._replace(loss=self.loss.changed(repairs=True), batch_loss=batch_loss)
 
     def full_loss(self, params: PyTree) -> jax.Array:
         hint = " If these are residuals, wrap the function in bp.squared_error."
@@ -44,17 +66,12 @@ class Job(NamedTuple):
     def validation_loss(self, params: PyTree) -> jax.Array | None:
         if self.validation is None:
             return None
-        if callable(self.validation):
-            return _one_number(self.validation(self.loss.complete(params)), "validation")
-        loss = self.loss
-        if self.objective is not None:
-            unpenalised = dataclasses.replace(self.objective, weight_decay=None)
-            loss = dataclasses.replace(loss, loss=Mixed(unpenalised))
-        return _one_number(loss(params, self.validation, self.args), "The loss")
+        loss, data = self.validation
+        return _one_number(loss(params, data, None if data is None else self.args), "validation")
 
 
 def choose_optimizer(loss: Callable, optimizer: Any) -> optax.GradientTransformationExtraArgs:
-    """The optimizer in a form that takes keywords, and compiles once however often it is built."""
+    """The optimizer in a form that takes keywords."""
     if optimizer is None:
         optimizer = levenberg_marquardt() if isinstance(loss, Objective) else _scalar_default()
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
@@ -64,17 +81,31 @@ def choose_optimizer(loss: Callable, optimizer: Any) -> optax.GradientTransforma
         )
     if type(optimizer) is optax.MultiSteps:  # It passes keywords on, but does not declare so.
         optimizer = optax.GradientTransformationExtraArgs._make((optimizer.init, optimizer.update))
-    return interned(optax.with_extra_args_support(optimizer))
+    return optax.with_extra_args_support(optimizer)
 
 
-def _scalar_default() -> optax.GradientTransformationExtraArgs:
+def with_slow_weights(lookahead: Any) -> optax.GradientTransformationExtraArgs:
+    """`optax.lookahead` on ordinary parameters, which are its fast ones. The state has the slow."""
+
+    def init(params: PyTree) -> PyTree:
+        return lookahead.init(optax.LookaheadParams(params, params)), params
+
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **_: Any) -> tuple:
+        inner, slow = state
+        both, inner = lookahead.update(updates, inner, optax.LookaheadParams(params, slow))
+        return both.fast, (inner, optax.apply_updates(slow, both.slow))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+@functools.cache
+def _scalar_default() -> Sealed:
     """Newton is sooner on smooth losses, but is slow at kinks and cannot pass through callbacks."""
-    return optax.lbfgs(
-        linesearch=scale_by_wolfe_linesearch(curv_rtol=0.9, first_trial="one", trust_slopes=True)
-    )
+    search = scale_by_wolfe_linesearch(curv_rtol=0.9, first_trial="one", trust_slopes=True)
+    return Sealed(*optax.lbfgs(linesearch=search))
 
 
-def prepare_data(loss: Callable, data: PyTree, name: str) -> PyTree:
+def prepare_data(loss: Callable, data: PyTree, name: str, *, by_row: bool = False) -> PyTree:
     """`data` as arrays. That of a plain function may hold settings beside its tables."""
     if data is None:
         return None
@@ -84,17 +115,22 @@ def prepare_data(loss: Callable, data: PyTree, name: str) -> PyTree:
             if group.per_example and part is not None:
                 count_rows(part, group.label(name))
         return loss.join(parts)
+    if by_row:
+        check_orientation(data, name)
+    check_indexes(data, name)
     is_setting = lambda leaf: isinstance(leaf, str | int) or callable(leaf)
-    is_table = lambda node: type(node) is list and not any(map(is_array, node))
-    convert = lambda leaf: leaf if is_setting(leaf) else as_arrays(leaf, name)
-    return jax.tree.map(convert, data, is_leaf=is_table)
+    holds_tables = lambda node: any(hasattr(item, "__array__") for item in node)
+    is_table = lambda node: type(node) is list and not holds_tables(node)
+    convert = lambda path, x: (
+        x if is_setting(x) else as_arrays(x, name + jax.tree_util.keystr(path))
+    )
+    return jax.tree.map_with_path(convert, data, is_leaf=is_table)
 
 
 def on_device(job: Job) -> Job:
     """Copies the tables once, instead of once for each segment of the loop."""
-    move = lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf
-    data, validation = jax.tree.map(move, (job.data, job.validation))
-    return job._replace(data=data, validation=validation)
+    move = lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) and leaf.ndim else leaf
+    return jax.tree.map(move, job)
 
 
 def _one_number(value: Any, name: str, hint: str = "") -> jax.Array:

@@ -1,6 +1,6 @@
 """Separates the parameters that are trained from the rest of a model."""
 
-import warnings
+import numbers
 from typing import Any
 
 import jax
@@ -9,19 +9,34 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxopt_bp._trees import PyTree, is_inexact_array
-from jaxopt_bp.objectives.leaves import is_nnx_variable, is_param, learnable_leaves
+from jaxopt_bp._compile import Mixed
+from jaxopt_bp._data import as_array
+from jaxopt_bp._trees import PyTree, is_array, is_inexact_array, working_dtype
+from jaxopt_bp.objectives.leaves import (
+    Tracing,
+    is_nnx_variable,
+    is_param,
+    learnable_leaves,
+    misread_starts,
+    refuse_start,
+)
 from jaxopt_bp.objectives.objective import broadcast_prefix
+from jaxopt_bp.objectives.restricted import SetAside
 
 
-def split_parameters(params: PyTree, trainable: PyTree) -> tuple[PyTree, list[Any], Any]:
-    """The trainable tree with None elsewhere, the other leaves likewise, and the structure."""
+def split_parameters(
+    params: PyTree, trainable: PyTree, trace: Tracing | None = None
+) -> tuple[PyTree, SetAside]:
+    """The trainable tree with None elsewhere, and the rest. `trace` shows how the loss uses it."""
     _check_untied(params)
-    has_arrays = any(map(is_inexact_array, jax.tree.leaves(params)))
-    params = params if has_arrays else _numbers_as_arrays(params)
+    params = _numbers_as_arrays(params)
     leaves, structure = jax.tree.flatten(params)
     mask = _mask(params, trainable)
-    pairs = zip(mask, learnable_leaves(params), strict=True)
+    for place in [] if trace is None else misread_starts(params, mask, trace):
+        if not _is_list_of_starts(params):
+            refuse_start(params, place, "exclude it with trainable=")
+        leaves[place] = jnp.asarray(leaves[place], _dtype_beside(leaves))
+    pairs = zip(mask, learnable_leaves(structure.unflatten(leaves)), strict=True)
     trained = [allowed and learnable for allowed, learnable in pairs]
     if not any(chosen and leaf.size for leaf, chosen in zip(leaves, trained, strict=True)):
         cause = "params holds no floating-point array (write 1.0 for 1, or use astype(float))"
@@ -30,25 +45,36 @@ def split_parameters(params: PyTree, trainable: PyTree) -> tuple[PyTree, list[An
                 "every floating-point array is empty, excluded by trainable, or not an nnx.Param"
             )
         raise ValueError(f"There is nothing to train: {cause}.")
-    _warn_of_loose_numbers(params, mask, float if has_arrays else int)
     pairs = list(zip(leaves, trained, strict=True))
     moving = structure.unflatten([leaf if chosen else None for leaf, chosen in pairs])
-    return moving, [None if chosen else leaf for leaf, chosen in pairs], structure
+    return moving, SetAside(Mixed([None if chosen else leaf for leaf, chosen in pairs]), structure)
 
 
 def _numbers_as_arrays(params: PyTree) -> PyTree:
     """Where there is no floating array at all, Python's floats must be the parameters."""
-    leaves = jax.tree.leaves(params)
-    # In a plain list such as [1, 0.5, 0], the whole numbers are starting values too.
-    is_list = type(params) in (list, tuple) and len(params) == len(leaves)
-    kinds = (int, float, complex) if is_list else (float, complex)
+    kinds: tuple[type, ...] = ()
+    if not any(map(is_inexact_array, jax.tree.leaves(params))):
+        kinds = (int, float, complex) if _is_list_of_starts(params) else (float, complex)
 
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, kinds) or hasattr(leaf, "to_numpy"):
-            return jnp.asarray(np.asarray(leaf) * 1.0)
-        return leaf
+    def convert(path: Any, leaf: Any) -> Any:
+        is_start = isinstance(leaf, kinds) or hasattr(leaf, "to_numpy")
+        if not (is_start or is_inexact_array(leaf)):
+            return leaf
+        array = as_array(leaf, "params" + keystr(path), is_column=False)
+        return jnp.asarray(array * 1.0) if is_start else leaf
 
-    return jax.tree.map(convert, params)
+    return jax.tree.map_with_path(convert, params)
+
+
+def _is_list_of_starts(params: PyTree) -> bool:
+    """Such as [1, y.max(), 0.5], in which every number is a starting value."""
+    is_number = lambda x: isinstance(x, numbers.Number) or (is_array(x) and x.ndim == 0)
+    return type(params) in (list, tuple) and all(map(is_number, params))
+
+
+def _dtype_beside(leaves: list[Any]) -> Any:
+    floating = list(filter(is_inexact_array, leaves))
+    return working_dtype(floating) if floating else float
 
 
 def _mask(params: PyTree, trainable: PyTree) -> list[bool]:
@@ -81,18 +107,3 @@ def _check_untied(params: PyTree) -> None:
                 "To keep them tied, fit the state from nnx.split(model), and call nnx.merge in "
                 "the loss."
             )
-
-
-def _warn_of_loose_numbers(params: PyTree, mask: list[bool], kind: type) -> None:
-    """Python numbers in plain containers; those in a model object are its settings."""
-    is_object = lambda node: not isinstance(node, dict | list | tuple)
-    loose = {path for path, _ in jax.tree.leaves_with_path(params, is_leaf=is_object)}
-    for (path, leaf), allowed in zip(jax.tree.leaves_with_path(params), mask, strict=True):
-        if allowed and type(leaf) is kind and path in loose:
-            warnings.warn(
-                f"params{keystr(path)} is a Python {kind.__name__}, so it is not trained. "
-                f"Write jnp.asarray({float(leaf)}) to train it, or pass trainable= to say that it "
-                "is fixed.",
-                stacklevel=4,
-            )
-            return

@@ -24,6 +24,7 @@ class Status(enum.IntEnum):
       VALIDATION: The validation loss stopped improving.
       NON_FINITE: The loss or its gradient is NaN or infinite.
       INTERRUPTED: Ctrl-C or the callback ended it.
+      ERROR: A step raised an exception, which is `result.error`.
     """
 
     CONVERGED = 0
@@ -32,6 +33,7 @@ class Status(enum.IntEnum):
     VALIDATION = 3
     NON_FINITE = 4
     INTERRUPTED = 5
+    ERROR = 6
 
 
 class History(NamedTuple):
@@ -101,6 +103,9 @@ class FitResult:
     state: FitState
     _without_effect: jax.Array
 
+    # What only Python knows is no part of the pytree, so that results still stack.
+    _cause = _error = None
+
     @property
     def params(self) -> PyTree:
         """The best parameters, by validation loss if there is one, in the form they were given."""
@@ -111,6 +116,16 @@ class FitResult:
         """Whether it converged, stopped on validation, or stalled at a true minimum."""
         ended_well = (self.status == Status.CONVERGED) | (self.status == Status.VALIDATION)
         return ended_well | ((self.status == Status.STALLED) & self.at_minimum)
+
+    @property
+    def error(self) -> Exception | None:
+        """What a step raised, if the status is `ERROR`."""
+        return self._error
+
+    @property
+    def message(self) -> str:
+        """Why the fit ended, in words, and where a value that is not finite came from."""
+        return self._summary()[0][1]
 
     def __repr__(self) -> str:
         return "\n".join(f"{name:<12}{text}" for name, text in self._summary())
@@ -143,25 +158,15 @@ class FitResult:
         if self.history.validation is not None:
             best = np.fmin(self.state.best_score, self.history.validation[steps])
             rows.append(("validation", f"{best:.6g} at params, its lowest"))
-        if names := self._names_without_effect():
+        if names := name_coordinates(self.state.params, self._without_effect):
             rows.append(("no effect", ", ".join(names)))
         if evidence := read_report(self.state.optimizer).evidence:
             rows.append(("evidence", "{:.1f} effective parameters, noise {:.3g}".format(*evidence)))
         return rows
 
-    def _names_without_effect(self) -> list[str]:
-        """Each as the user would index it; the two parts of a complex number share a name."""
-        places, names = np.asarray(self._without_effect), []
-        for path, leaf in jax.tree.leaves_with_path(self.state.params):
-            size = leaf.size * (1 + np.iscomplexobj(leaf))
-            for place in places[(places >= 0) & (places < size)]:
-                index = ", ".join(map(str, np.unravel_index(place % leaf.size, leaf.shape)))
-                names.append(f"params{jax.tree_util.keystr(path)}{index and f'[{index}]'}")
-            places = places - size
-        return list(dict.fromkeys(names))
-
     def _reason(self) -> str:
         floor = f"at a minimum, as closely as {self.loss.dtype} can tell"
+        unlocated = "the loss or its gradient is not finite; outside jit and vmap, fit says where"
         match Status(int(self.status)):
             case Status.CONVERGED if self.at_minimum and read_report(self.state.optimizer).evidence:
                 return "the evidence has stopped rising"
@@ -169,7 +174,9 @@ class FitResult:
                 return floor if self.at_minimum else "the target loss or tolerance was met"
             case Status.STALLED if self.at_minimum:
                 return f"a success: {floor}, though short of the target loss or tolerance"
-            case Status.STALLED if names := self._names_without_effect():
+            case Status.STALLED if names := name_coordinates(
+                self.state.params, self._without_effect
+            ):
                 return f"{names[0]} has lost its effect, so this is a plateau; try another start"
             case Status.STALLED:
                 return (
@@ -181,11 +188,29 @@ class FitResult:
             case Status.VALIDATION:
                 return "the validation loss stopped improving; params are its best"
             case Status.NON_FINITE if self.num_steps == 0:
-                return (
-                    "the loss or its gradient is not finite at the start; "
-                    "check data and params for NaN, and for squares that overflow"
-                )
+                return f"at the start, {self._cause or unlocated}"
             case Status.NON_FINITE:
-                return "the loss or its gradient became NaN or infinite; params are the best before"
+                return (
+                    f"params are the best before; after the last step, {self._cause or unlocated}"
+                )
+            case Status.ERROR:
+                return f"params are the best so far; a step raised {self._cause or 'an exception'}"
             case Status.INTERRUPTED:
                 return "params are the best so far; continue with state=result.state"
+
+
+def with_cause(result: FitResult, cause: str | None, error: Exception | None) -> FitResult:
+    vars(result).update(_cause=cause, _error=error)
+    return result
+
+
+def name_coordinates(params: PyTree, places: Any) -> list[str]:
+    """Those of `ravel_real(params)`, as the user would index them. Negative ones are left out."""
+    places, names = np.asarray(places), []
+    for path, leaf in jax.tree.leaves_with_path(params):
+        size = leaf.size * (1 + np.iscomplexobj(leaf))
+        for place in places[(places >= 0) & (places < size)]:
+            index = ", ".join(map(str, np.unravel_index(place % leaf.size, leaf.shape)))
+            names.append(f"params{jax.tree_util.keystr(path)}{index and f'[{index}]'}")
+        places = places - size
+    return list(dict.fromkeys(names))

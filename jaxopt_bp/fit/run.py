@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_bp._batching import any_in_batch
-from jaxopt_bp._compile import jit_arrays
+from jaxopt_bp._compile import jit_arrays, retraced
+from jaxopt_bp._contract import Sealed
 from jaxopt_bp._report import read_report, reports_loss
 from jaxopt_bp._trees import PyTree, rounding_unit, working_dtype
 from jaxopt_bp.fit import states
-from jaxopt_bp.fit.job import Job
+from jaxopt_bp.fit.job import Job, with_slow_weights
 from jaxopt_bp.fit.minimum import no_names
 from jaxopt_bp.fit.result import FitState, History
-from jaxopt_bp.fit.stopping import Progress, decide, initial_progress, total_size
+from jaxopt_bp.fit.stopping import RUNNING, Progress, decide, initial_progress, total_size
 from jaxopt_bp.objectives.mistakes import advising, check_plain_loss
 
 
@@ -49,13 +50,27 @@ class Run(NamedTuple):
     without_effect: jax.Array
 
 
-@jit_arrays
-def initial_state(optimizer: optax.GradientTransformation, params: PyTree, key: Any) -> FitState:
+def initial_state(optimizer: Any, params: PyTree, key: Any) -> tuple[Any, FitState]:
+    """The state before any step, and the optimizer that goes with it."""
+    if isinstance(optimizer, Sealed):
+        return optimizer, _begin_cached(optimizer, params, key)
+    if isinstance(params, optax.LookaheadParams):
+        raise TypeError("Pass params.fast as the start: fit keeps the slow weights itself.")
+    state = _begin_afresh(optimizer, params, key)
+    if isinstance(state.optimizer, optax.LookaheadState):
+        return initial_state(with_slow_weights(optimizer), params, key)
+    return optimizer, state
+
+
+def _begin(optimizer: optax.GradientTransformation, params: PyTree, key: Any) -> FitState:
     # A weak type would change in the first step, and so compile the loop twice.
     strong = lambda tree: jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
     params, zero = strong(params), jnp.int32(0)
     worst = jnp.array(jnp.inf, working_dtype(params))
     return FitState(params, strong(optimizer.init(params)), zero, key, params, worst, zero)
+
+
+_begin_cached, _begin_afresh = jit_arrays(_begin), retraced(_begin)
 
 
 @jit_arrays
@@ -97,6 +112,18 @@ def start(job: Job, state: FitState) -> tuple[Run, History]:
     since_best = jnp.minimum(noted.state.since_best, run.state.since_best)
     run = noted._replace(state=noted.state._replace(since_best=since_best))
     return run, history_entry(job, run)
+
+
+@jit_arrays
+def nudged(run: Run, share: Any) -> FitState:
+    """The run's state, with each parameter moved downhill by this share of its size."""
+    move = lambda x, slope: x - (share * jnp.abs(x) * jnp.sign(slope)).astype(x.dtype)
+    return run.state._replace(params=jax.tree.map(move, run.state.params, run.grad))
+
+
+@jit_arrays
+def resumed_run(run: Run) -> Run:
+    return run._replace(status=jnp.int32(RUNNING), progress=initial_progress(run.loss))
 
 
 def note_best(run: Run, counts: Any = True) -> Run:

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,15 +11,18 @@ import jax
 import numpy as np
 
 from jaxopt_bp._compile import Mixed
-from jaxopt_bp._report import reports_loss
+from jaxopt_bp._report import read_report, reports_loss
 from jaxopt_bp._trees import PyTree, is_array
 from jaxopt_bp.fit import loop
 from jaxopt_bp.fit.blas_threads import quiet_blas
+from jaxopt_bp.fit.diagnosis import describe_error, locate_non_finite
 from jaxopt_bp.fit.job import Job, on_device
-from jaxopt_bp.fit.result import FitResult, FitState, History, Status
+from jaxopt_bp.fit.result import FitResult, FitState, Status, with_cause
 from jaxopt_bp.fit.review import review
-from jaxopt_bp.fit.run import Run, start
+from jaxopt_bp.fit.run import Run, nudged, resumed_run, start
+from jaxopt_bp.fit.steps import with_optimizer
 from jaxopt_bp.fit.stopping import RUNNING, TO_BE_CHECKED
+from jaxopt_bp.objectives.restricted import SetAside
 
 _SEGMENT_SECONDS = 0.25
 _MOST_STEPS = 2**15
@@ -43,96 +47,181 @@ class Snapshot(NamedTuple):
     params: PyTree
 
 
+class Watch(NamedTuple):
+    """The arguments of `fit` that act between segments."""
+
+    progress: bool | None
+    callback: Callable[[Snapshot], Any] | None
+    callback_every: int | None
+
+
 def fit_in_segments(
-    job: Job,
-    state: FitState,
-    max_steps: int,
-    progress: bool | None,
-    callback: Callable[[Snapshot], Any] | None,
-    callback_every: int | None,
+    job: Job, optimizer: Any, state: FitState, set_aside: SetAside, max_steps: int, watch: Watch
 ) -> FitResult:
-    job = on_device(job)
-    run, first = start(job, state)
-    _check_start(job, run)
-    pieces, interrupted = [jax.tree.map(lambda entry: np.asarray(entry)[None], first)], False
+    fit = _Fit(on_device(job), optimizer, state, set_aside, max_steps)
+    blas = quiet_blas(state.params) if reports_loss(state.optimizer) else contextlib.nullcontext()
     try:
-        blas = (
-            quiet_blas(state.params) if reports_loss(state.optimizer) else contextlib.nullcontext()
-        )
-        with blas, _progress_bar(progress, max_steps) as show:
-            for ahead, piece in _segments(job, run, max_steps, callback_every):
-                # One statement, so that Ctrl-C cannot part a run from its history.
-                run, pieces = ahead, [*pieces, piece]
-                show(piece.loss)
-                is_due = len(piece.loss) and _host(run.steps) % (callback_every or 1) == 0
-                if callback is not None and is_due and _is_true(callback(_snapshot(job, run))):
-                    raise KeyboardInterrupt
+        with blas, _progress_bar(watch.progress, max_steps) as show:
+            while fit.goes_on:
+                losses = fit.advance(watch.callback_every)
+                show(losses)
+                is_due = len(losses) and fit.steps % (watch.callback_every or 1) == 0
+                if watch.callback and is_due and _is_true(watch.callback(fit.snapshot())):
+                    return fit.result(Status.INTERRUPTED)
     except KeyboardInterrupt:
-        interrupted = True
-    return _result(job, run, pieces, max_steps, interrupted)
+        return fit.result(Status.INTERRUPTED)
+    except Exception as error:
+        if fit.steps:  # As when the callback raises.
+            error.result = fit.result(Status.INTERRUPTED)  # pyright: ignore
+            error.add_note("The fit up to here is in this exception's attribute `result`.")
+        raise
+    if fit.error is None:
+        return fit.result(Status.MAX_STEPS)
+    result = fit.result(Status.ERROR)
+    warnings.warn(f"The fit ended early: {result.message}", RuntimeWarning, stacklevel=3)
+    return result
 
 
-def _segments(
-    job: Job, run: Run, max_steps: int, pause_every: int | None
-) -> Iterator[tuple[Run, History]]:
-    """The run after each segment, with that segment's history on the host."""
-    recorded = jax.tree.leaves(run.state.params) if job.record_params else []
-    capacity = int(np.clip(_MOST_NUMBERS // (1 + sum(x.size for x in recorded)), 1, _MOST_STEPS))
-    steps, length, origin = 0, 1, run.state.params
-    while _host(run.status) == RUNNING and steps < max_steps:
-        until_pause = pause_every - steps % pause_every if pause_every else capacity
-        count = min(length, max_steps - steps, until_pause, capacity)
+class _Fit:
+    """A run and its history so far.
+
+    Attributes:
+      error: What a step raised, or None.
+    """
+
+    def __init__(
+        self, job: Job, optimizer: Any, state: FitState, set_aside: SetAside, max_steps: int
+    ) -> None:
+        self._job, self._optimizer, self._set_aside = job, optimizer, set_aside
+        self._max_steps, self._origin, self._length = max_steps, state.params, 1
+        recorded = sum(x.size for x in jax.tree.leaves(state.params)) if job.record_params else 0
+        self._capacity = int(np.clip(_MOST_NUMBERS // (1 + recorded), 1, _MOST_STEPS))
+        self._longest, self.error = self._capacity, None
+
+        run, first = start(job, state)
+        if self._needs_repairs(run):
+            self._job = job.with_repairs()
+            run, first = start(self._job, state)
+        is_finite = run.validation is None or np.isfinite(run.validation)
+        if not is_finite and _host(run.status) != Status.NON_FINITE:
+            loss, data = job.validation  # pyright: ignore[reportGeneralTypeIssues]
+            held_out = job._replace(loss=loss, data=data)
+            cause = data is not None and locate_non_finite(held_out, state.params, "validation")
+            raise ValueError(
+                f"The validation loss is not finite at the start; {cause or 'see its data'}."
+            )
+        self._run, self._pieces = run, [jax.tree.map(lambda x: np.asarray(x)[None], first)]
+        self._stepping: Job | None = None
+
+    @property
+    def steps(self) -> int:
+        return _host(self._run.steps)
+
+    @property
+    def goes_on(self) -> bool:
+        status = _host(self._run.status)
+        is_open = status == TO_BE_CHECKED or (status == RUNNING and self.steps < self._max_steps)
+        return is_open and self.error is None
+
+    def advance(self, pause_every: int | None) -> np.ndarray:
+        """Runs a segment or a review, and returns the losses of the steps that it took."""
+        steps, is_review = self.steps, _host(self._run.status) == TO_BE_CHECKED
+        until_pause = pause_every - steps % pause_every if pause_every else self._length
+        count = min(self._length, self._longest, self._max_steps - steps, until_pause)
+        try:
+            if not is_review:
+                return self._segment(count)
+            self._review()
+        except FloatingPointError:  # The user asked for it, with `jax_debug_nans`.
+            raise
+        except Exception as error:
+            if not (steps or isinstance(error, jax.errors.JaxRuntimeError)):
+                raise
+            # The steps before the one that failed are taken again, in shorter segments.
+            self._longest = count // 2
+            self.error = error if is_review or count == 1 else None
+        return np.zeros(0)
+
+    def _segment(self, count: int) -> np.ndarray:
+        if self._stepping is None:
+            self._stepping = with_optimizer(self._job, self._optimizer, self._run)
         began = time.perf_counter()
-        run, history = loop.run_segment(job, run, np.int32(count), capacity)
-        taken = _host(run.steps) - steps
-        steps, length = steps + taken, _next_length(length, taken, time.perf_counter() - began)
-        cut = lambda count, history=history: jax.tree.map(
-            lambda x: np.asarray(x)[:count].copy(), history
+        run, history = loop.run_segment(self._stepping, self._run, np.int32(count), self._capacity)
+        taken = _host(run.steps) - self.steps
+        if self._needs_repairs(run):
+            self._job, self._stepping = self._job.with_repairs(), None
+            return np.zeros(0)
+        self._length = _next_length(self._length, taken, time.perf_counter() - began)
+        piece = jax.tree.map(lambda column: np.asarray(column)[:taken].copy(), history)
+        # One statement, so that Ctrl-C cannot part a run from its history.
+        self._run, self._pieces = run, [*self._pieces, piece]
+        return piece.loss
+
+    def _review(self) -> None:
+        run = jax.block_until_ready(review(self._job, self._run, self._origin))
+        is_stuck = _host(run.status) == Status.STALLED and not _host(run.at_minimum)
+        # A search refuses trials whose slope is not finite, and so stalls just short of them.
+        if is_stuck and run.grad is not None and any(map(self._needs_repairs, self._nearby(run))):
+            self._job, self._stepping = self._job.with_repairs(), None
+            run = resumed_run(self._run)
+        self._run = run
+
+    def _nearby(self, run: Run) -> Iterator[Run]:
+        for share in np.float32([1e-3, 0.1, -0.1]):
+            yield start(self._job, nudged(run, share))[0]
+
+    def _needs_repairs(self, run: Run) -> bool:
+        """Whether it met a derivative that is not finite. Few fits do, so few compile for that."""
+        if self._job.repairs or _host(run.status) not in (Status.NON_FINITE, TO_BE_CHECKED):
+            return False
+        info = read_report(run.state.optimizer).info
+        if info is not None and not _host(info.finite):
+            return bool(np.isfinite(info.loss))
+        # A minibatch's gradient shows only in the step that it has spoiled.
+        is_spoiled = run.batch_loss is not None and _host(run.steps) > 0
+        return _host(run.status) == Status.NON_FINITE and (
+            is_spoiled or bool(np.isfinite(run.loss))
         )
-        yield run, cut(taken)
-        if _host(run.status) == TO_BE_CHECKED:
-            run = review(job, run, origin)
-            yield run, cut(0)
+
+    def snapshot(self) -> Snapshot:
+        run = self._run
+        validation = None if run.validation is None else _host(run.validation)
+        params = self._set_aside.complete(run.state.params)
+        return Snapshot(self.steps, _host(run.loss), validation, params)
+
+    def result(self, unfinished: Status) -> FitResult:
+        """The status is `unfinished` unless the run has ended by itself."""
+
+        def join(*columns: np.ndarray) -> np.ndarray:
+            entry = columns[0][0]
+            length = min(self._max_steps, _MOST_NUMBERS // max(entry.size, 1)) + 1
+            blank = np.full((max(0, length - sum(map(len, columns))), *entry.shape), np.nan)
+            return np.concatenate([*columns, blank.astype(entry.dtype)])
+
+        job, run = self._job, self._run
+        history, state = jax.tree.map(join, *self._pieces), run.state
+        if job.num_batches > 1 and self.error is None:
+            run = loop.finish_minibatches(job, run)
+            history.loss[self.steps] = run.loss
+            if run.validation is not None:
+                history.validation[self.steps] = run.validation
+        status = _host(run.status)
+        status = unfinished if status in (RUNNING, TO_BE_CHECKED) else status
+        cause = None if self.error is None else describe_error(self.error)
+        if status == Status.NON_FINITE:
+            cause = locate_non_finite(job, state.params, "data")
+        place = run.loss.sharding if run.loss.committed else None
+        status, history = jax.device_put((np.int32(status), history), place)
+        params = Mixed(self._set_aside.complete(run.state.best_params))
+        ending = run.steps, status, run.at_minimum
+        result = FitResult(params, run.best_loss, *ending, history, state, run.without_effect)
+        return with_cause(result, cause, self.error)
 
 
 def _next_length(length: int, taken: int, seconds: float) -> int:
     if jax.process_count() > 1:  # All hosts must launch the same segments, whatever their clocks.
         return min(2 * length, _MOST_STEPS_ON_MANY_HOSTS)
     return int(max(1, min(taken * _SEGMENT_SECONDS / seconds, 100 * length)))
-
-
-def _result(
-    job: Job, run: Run, pieces: list[History], max_steps: int, interrupted: bool
-) -> FitResult:
-    def join(*columns: np.ndarray) -> np.ndarray:
-        entry = columns[0][0]
-        length = min(max_steps, _MOST_NUMBERS // max(entry.size, 1)) + 1
-        unused = max(0, length - sum(map(len, columns)))
-        return np.concatenate([*columns, np.full((unused, *entry.shape), np.nan, entry.dtype)])
-
-    history, state = jax.tree.map(join, *pieces), run.state
-    if job.num_batches > 1:
-        run = loop.finish_minibatches(job, run)
-        history.loss[_host(run.steps)] = run.loss
-        if run.validation is not None:
-            history.validation[_host(run.steps)] = run.validation
-    status = _host(run.status)
-    if status in (RUNNING, TO_BE_CHECKED):
-        status = Status.INTERRUPTED if interrupted else Status.MAX_STEPS
-    place = run.loss.sharding if run.loss.committed else None
-    status, history = jax.device_put((np.int32(status), history), place)
-    params = Mixed(job.loss.complete(run.state.best_params))
-    ending = run.steps, status, run.at_minimum
-    return FitResult(params, run.best_loss, *ending, history, state, run.without_effect)
-
-
-def _check_start(job: Job, run: Run) -> None:
-    if _host(run.status) == Status.NON_FINITE:
-        if job.objective is not None:
-            job.full_loss(run.state.params)  # Outside `jit` a bad label is an error that names it.
-    elif run.validation is not None and not np.isfinite(run.validation):
-        job.validation_loss(run.state.params)
-        raise ValueError("The validation loss is not finite at the start. Check its data for NaN.")
 
 
 def _host(scalar: jax.Array) -> Any:
@@ -144,12 +233,6 @@ def _is_true(answer: Any) -> bool:
     return answer is True or (is_array(answer) and answer.dtype == bool and bool(answer))
 
 
-def _snapshot(job: Job, run: Run) -> Snapshot:
-    validation = None if run.validation is None else _host(run.validation)
-    params = job.loss.complete(run.state.params)
-    return Snapshot(_host(run.steps), _host(run.loss), validation, params)
-
-
 @contextlib.contextmanager
 def _progress_bar(progress: bool | None, total: int) -> Iterator[Callable[[np.ndarray], None]]:
     """Gives a function that takes the losses of the latest steps."""
@@ -159,13 +242,21 @@ def _progress_bar(progress: bool | None, total: int) -> Iterator[Callable[[np.nd
         return
     from tqdm import tqdm  # Here, so that importing the package does not pay for it.
 
-    with tqdm(total=total, unit="step", delay=0 if progress else 3, leave=bool(progress)) as bar:
+    with contextlib.ExitStack() as stack:
+        bars = []
 
         def show(losses: np.ndarray) -> None:
-            if not bar.n:  # The first step compiles, which says nothing about the others.
-                bar.reset()
-            if len(losses):
-                bar.set_postfix_str(f"loss {losses[-1]:.4g}", refresh=False)
-                bar.update(len(losses))
+            if not len(losses):
+                return
+            text = f"loss {losses[-1]:.4g}"
+            if bars:
+                bars[0].set_postfix_str(text, refresh=False)
+                bars[0].update(len(losses))
+                return
+            # The first step compiles, which says nothing about the others, so the bar begins here.
+            options = {"delay": 0 if progress else 3, "leave": bool(progress), "postfix": text}
+            bars.append(
+                stack.enter_context(tqdm(total=total, initial=len(losses), unit="step", **options))
+            )
 
         yield show

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_bp._batching import any_in_batch
-from jaxopt_bp._contract import Hints
+from jaxopt_bp._compile import Traced
+from jaxopt_bp._contract import Hints, Sealed
 from jaxopt_bp._report import Report, read_report, reports_loss
 from jaxopt_bp._trees import PyTree, rounding_unit
 from jaxopt_bp.fit import states
@@ -16,7 +17,12 @@ from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.result import Status
 from jaxopt_bp.fit.run import Run, note_best, value_and_grad
 from jaxopt_bp.fit.stopping import RUNNING, TO_BE_CHECKED, decide, total_size
-from jaxopt_bp.objectives.restricted import Restricted
+
+
+def with_optimizer(job: Job, optimizer: Any, run: Run) -> Job:
+    """Any optimizer but a sealed one may call the user's code, so it is traced as the loss is."""
+    job, move = job._replace(move=None), jax.tree_util.Partial(_move, optimizer)
+    return job._replace(move=move if isinstance(optimizer, Sealed) else Traced(move, job, run))
 
 
 def step(job: Job, run: Run) -> Run:
@@ -37,17 +43,15 @@ def status_of(job: Job, run: Run, **findings: Any) -> jax.Array:
 
 
 def _full_step(job: Job, before: Run) -> Run:
+    run, _ = _update(job, before)
+    report = read_report(run.state.optimizer)
     if before.grad is None:
-        run = _update(job, before, job.loss, job.data)
-        report = read_report(run.state.optimizer)
         info: Any = report.info
         is_new = info.accepted | jnp.isinf(run.loss)
         run = run._replace(loss=jnp.where(is_new, info.loss.astype(run.loss.dtype), run.loss))
         finite = counts = info.finite
         findings = {}
     else:
-        run = _update(job, before, job.loss, job.data, value=before.loss, grad=before.grad)
-        report = read_report(run.state.optimizer)
         loss, grad = _next_value_and_grad(job, run, report)
         run, slope = run._replace(loss=loss, grad=grad), total_size(grad)
         finite, counts = jnp.isfinite(slope), True
@@ -84,18 +88,7 @@ def _after_own_test(job: Job, run: Run, report: Report, finite: jax.Array) -> Ru
 
 
 def _minibatch_step(job: Job, run: Run) -> Run:
-    state = run.state
-    loss_fn, batch = take_batch(job.loss, job.data, job.num_batches, state.key, state.step)
-    on_batch = job._replace(loss=loss_fn, data=batch).full_loss
-    keywords: dict[str, Any] = {}
-    if reports_loss(state.optimizer):
-        value = on_batch(state.params)
-    else:
-        value, grad = value_and_grad(on_batch, state.params)
-        keywords.update(value=value, grad=grad)
-    if read_report(state.optimizer).reads_hints:
-        keywords.update(hints=Hints(minibatch=True))
-    run = _update(job, run, loss_fn, batch, **keywords)
+    run, value = _update(job, run)
     run = _count(run._replace(batch_loss=value.astype(run.loss.dtype)), True)
     due = run.state.step % job.evaluate_every == 0
     # The optimizer's state stays outside the `cond`, which would copy it.
@@ -110,18 +103,34 @@ def _scores(run: Run) -> Run:
     return run._replace(state=run.state._replace(params=None, optimizer=None))
 
 
-def _update(job: Job, run: Run, loss_fn: Restricted, data: PyTree, **keywords: Any) -> Run:
-    state = run.state
+def _update(job: Job, run: Run) -> tuple[Run, Any]:
+    params, after, value = job.move(job._replace(move=None), run)
+    return run._replace(state=run.state._replace(params=params, optimizer=after)), value
+
+
+def _move(optimizer: Any, job: Job, run: Run) -> tuple[PyTree, PyTree, Any]:
+    """The next parameters and optimizer state, and the loss on the batch before them."""
+    state, value, grad, loss_fn, data = run.state, run.loss, run.grad, job.loss, job.data
+    keywords: dict[str, Any] = {}
+    if job.batch_loss is not None:
+        loss_fn, data = take_batch(job.batch_loss, data, job.num_batches, state.key, state.step)
+        on_batch = job._replace(loss=loss_fn, data=data).full_loss
+        if reports_loss(state.optimizer):
+            value = on_batch(state.params)
+        else:
+            value, grad = value_and_grad(on_batch, state.params)
+        if read_report(state.optimizer).reads_hints:
+            keywords.update(hints=Hints(minibatch=True))
+    if grad is not None:
+        keywords.update(value=value, grad=grad)
     keywords.update(value_fn=loss_fn, data=data, args=job.args)
     if states.takes_full_params(state.optimizer):
         keywords.update(full_params=state.params)
-    grad: PyTree = keywords.get("grad")
-    updates, after = job.optimizer.update(grad, state.optimizer, state.params, **keywords)
+    updates, after = optimizer.update(grad, state.optimizer, state.params, **keywords)
     # Some optimizers let a wider loss widen their state, which a loop cannot carry.
     narrow = lambda new, old: new if jnp.result_type(new) == old.dtype else new.astype(old.dtype)
     after = jax.tree.map(narrow, after, state.optimizer)
-    params = optax.apply_updates(state.params, updates)
-    return run._replace(state=state._replace(params=params, optimizer=after))
+    return optax.apply_updates(state.params, updates), after, value
 
 
 def _next_value_and_grad(job: Job, run: Run, report: Report) -> tuple[jax.Array, PyTree]:

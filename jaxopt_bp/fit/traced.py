@@ -1,6 +1,7 @@
 """Runs a fit under `jit`, `vmap` or differentiation, as one loop."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.core
@@ -15,7 +16,9 @@ from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.result import FitResult, FitState, History, Status
 from jaxopt_bp.fit.review import holding
 from jaxopt_bp.fit.run import Run, start
+from jaxopt_bp.fit.steps import with_optimizer
 from jaxopt_bp.fit.stopping import RUNNING
+from jaxopt_bp.objectives.restricted import SetAside
 
 _LARGEST_HISTORY = 10**9
 _FEW_PARAMETERS = 12
@@ -30,13 +33,22 @@ def is_tracing() -> bool:
         return current != get_opaque_trace_state()
 
 
-def fit_traced(job: Job, state: FitState, max_steps: int, assume_stationary: bool) -> FitResult:
-    start_params = state.params
+def fit_traced(
+    job: Job,
+    optimizer: Any,
+    state: FitState,
+    set_aside: SetAside,
+    max_steps: int,
+    assume_stationary: bool,
+) -> FitResult:
+    start_params, is_least_squares = state.params, read_report(state.optimizer).info is not None
+    if is_least_squares and job.objective and job.objective.expects_repairs(start_params):
+        job = job.with_repairs()
 
     def whole() -> tuple[Run, History, FitState]:
         run, first = start(job, state)
         _check_history_size(first, max_steps)
-        run, history = loop.run_whole(job, run, max_steps)
+        run, history = loop.run_whole(with_optimizer(job, optimizer, run), run, max_steps)
         if job.num_batches == 1:
             return run, history, run.state
         last = loop.finish_minibatches(job, run)
@@ -62,7 +74,7 @@ def fit_traced(job: Job, state: FitState, max_steps: int, assume_stationary: boo
         is_minimiser=report.evidence is None,
     )
     status = jnp.where(run.status == RUNNING, jnp.int32(Status.MAX_STEPS), run.status)
-    params, ending = Mixed(job.loss.complete(held(best))), (run.steps, status, run.at_minimum)
+    params, ending = Mixed(set_aside.complete(held(best))), (run.steps, status, run.at_minimum)
     return FitResult(params, loss, *ending, history, state, run.without_effect)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from jaxopt_bp._checks import check_count, check_range
-from jaxopt_bp._compile import jit_arrays
+from jaxopt_bp._compile import retraced
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.models.log_linear import LogLinear, as_examples, as_labels, as_weights, at_label
 
@@ -141,7 +141,7 @@ def _climb(weights: PyTree, gradient: PyTree, rate: Any, count: jax.Array) -> Py
     return jax.tree.map(lambda w, g: w + jnp.asarray(step_size, w.dtype) * g, weights, gradient)
 
 
-@jit_arrays
+@retraced
 def _batch_passes(
     model: LogLinear, xs: PyTree, ys: jax.Array, rate: Any, passes: int, weights: PyTree
 ) -> tuple[PyTree, jax.Array]:
@@ -163,7 +163,7 @@ def _lead_over_guess(scores: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Ar
     return at_label(scores, y) - at_label(scores, guess), (guess != y).astype(jnp.int32)
 
 
-@jit_arrays
+@retraced
 def _online_passes(
     rule: Rule, model: LogLinear, xs: PyTree, ys: jax.Array, rate: Any, passes: int, weights: PyTree
 ) -> tuple[PyTree, jax.Array]:

@@ -69,11 +69,6 @@ class LayeredNetwork:
         object.__setattr__(self, "sizes", tuple(map(int, sizes)))
         object.__setattr__(self, "transfers", _transfer_per_layer(transfer, len(sizes) - 1))
 
-    @property
-    def user_functions(self) -> tuple[Transfer, ...]:
-        """The functions whose captured variables a compiled caller must watch."""
-        return self.transfers
-
     def __call__(self, params: Sequence[Layer], x: Any) -> jax.Array:
         """The outputs, with shape `(..., sizes[-1])`, for `x` of shape `(..., sizes[0])`."""
         layers = [map_arrays(as_floats, "params", layer) for layer in params]

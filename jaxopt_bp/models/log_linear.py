@@ -10,7 +10,7 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxopt_bp._checks import check_count
-from jaxopt_bp._compile import jit_arrays
+from jaxopt_bp._compile import retraced
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.models._inputs import (
     Array,
@@ -56,11 +56,6 @@ class LogLinear:
         if self.features is not None and not callable(self.features):
             raise TypeError(f"features must be a function of (x, y), not {self.features!r}.")
 
-    @property
-    def user_functions(self) -> tuple[Callable, ...]:
-        """The functions whose captured variables a compiled caller must watch."""
-        return () if self.features is None else (self.features,)
-
     def __call__(self, weights: PyTree, x: PyTree) -> jax.Array:
         """The score of each label for one example."""
         weights, x = as_weights(weights), jax.tree.map(jnp.asarray, map_arrays(as_array, "x", x))
@@ -103,7 +98,7 @@ class LogLinear:
         return jax.ShapeDtypeStruct((self.num_labels, *x.shape), jnp.result_type(x, float))
 
 
-@jit_arrays
+@retraced
 def _batch_scores(model: LogLinear, weights: PyTree, xs: PyTree) -> jax.Array:
     scores = lambda x: model(weights, x)
     per_example = model.num_labels * sum(leaf.size for leaf in jax.tree.leaves(weights))

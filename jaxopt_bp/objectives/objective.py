@@ -10,14 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_bp._checks import check_range
-from jaxopt_bp._compile import Mixed, jit_arrays
+from jaxopt_bp._compile import Traced, arrays_only, jit_arrays
+from jaxopt_bp._data import as_arrays, as_traced
+from jaxopt_bp._derivatives import may_need_repair
 from jaxopt_bp._trees import PyTree, is_inexact_array, split_leaves, to_real, working_dtype
-from jaxopt_bp.objectives.criteria import Criterion, CrossEntropy
-from jaxopt_bp.objectives.data import as_arrays, as_traced
-from jaxopt_bp.objectives.leaves import learnable_leaves
-from jaxopt_bp.objectives.term import Group, Term, bind_group, check_labels
+from jaxopt_bp.objectives.criteria import Criterion
+from jaxopt_bp.objectives.leaves import learnable_leaves, misread_starts, refuse_start
+from jaxopt_bp.objectives.term import WHOLE_BYTES, Group, Term, bind_group, trace_group
 
 _STATIC = {"static": True}
+# Up to so many parameters, a program that cannot pause is compiled ready to repair derivatives.
+_FEW_PARAMETERS = 32
 
 
 @jax.tree_util.register_dataclass
@@ -34,6 +37,11 @@ class Objective:
     weight_decay: PyTree
     groups: tuple[Group, ...] = dataclasses.field(metadata=_STATIC)
     reduction: str = dataclasses.field(metadata=_STATIC)
+    # A copy made by `traced` has these in place of its functions.
+    traces: tuple[Traced, ...] = ()
+    # As in `Term`, and its `losses`.
+    repairs: bool = dataclasses.field(default=False, metadata=_STATIC)
+    budget: int = dataclasses.field(default=WHOLE_BYTES, metadata=_STATIC)
 
     def __call__(self, params: PyTree, data: PyTree = None, args: PyTree = None) -> jax.Array:
         """The loss, a real scalar."""
@@ -64,25 +72,39 @@ class Objective:
             changes["weight_decay"] = jax.tree.map(convert, weight_decay)
         return dataclasses.replace(self, **changes)
 
-    @property
-    def user_functions(self) -> tuple[Callable, ...]:
-        return tuple(group.function for group in self.groups)
+    def traced(self, params: PyTree, parts: list[PyTree], args: PyTree) -> "Objective":
+        """A copy whose functions are traced, as they are now, for inputs like these."""
+        if self.traces:
+            return self
+        pairs = zip(self.groups, parts, strict=True)
+        traces = tuple(trace_group(g, self.criterion, params, part, args) for g, part in pairs)
+        groups = tuple(dataclasses.replace(group, function=None) for group in self.groups)
+        return dataclasses.replace(self, groups=groups, traces=traces)
 
-    def prepare(self, data: PyTree = None, args: PyTree = None) -> dict[str, PyTree]:
-        """`data` and `args` as arrays, ready to be traced."""
-        return {
-            "data": None if data is None else self.join(self.split(data)),
-            "args": as_traced(args),
-        }
+    def for_update(
+        self, params: PyTree, is_visible: list[bool], data: PyTree = None, args: PyTree = None
+    ) -> tuple["Objective", dict[str, PyTree]]:
+        """This objective and its keywords, ready to update the leaves that are visible."""
+        parts, args = self.split(data), as_traced(args)
+        trace = lambda params: self.traced(params, parts, args)
+        for place in misread_starts(params, is_visible, lambda params: trace(params).traces):
+            refuse_start(params, place, "pass it in args")
+        data = None if data is None else self.join(parts)
+        return trace(params), {"data": data, "args": arrays_only(args)}
+
+    def expects_repairs(self, params: PyTree) -> bool:
+        """Whether a derivative of 0·∞ is likely enough to be worth compiling for in advance."""
+        size = sum(leaf.size for leaf in jax.tree.leaves(params) if is_inexact_array(leaf))
+        return size <= _FEW_PARAMETERS and any(may_need_repair(t.read()[0]) for t in self.traces)
 
     def split(self, data: PyTree, name: str = "data") -> list[PyTree]:
         """Each group's data, as arrays."""
         if self.groups[0].name is None:
-            return [as_arrays(data, name)]
+            return [as_arrays(data, name, by_row=self.groups[0].per_example)]
         if data is None:
             return [None] * len(self.groups)
         self._check_keys(name, data, complete=True)
-        return [as_arrays(data[group.name], group.label(name)) for group in self.groups]
+        return [as_arrays(data[g.name], g.label(name), by_row=g.per_example) for g in self.groups]
 
     def join(self, parts: list[PyTree]) -> PyTree:
         """Undoes `split`."""
@@ -97,11 +119,12 @@ class Objective:
         parts: list[PyTree],
         args: PyTree,
     ) -> list[Term]:
-        """The groups on their data `parts`, as functions of the parameter `leaves`."""
+        """The traced groups on their data `parts`, as functions of the parameter `leaves`."""
         terms = []
-        for group, weight, part in zip(self.groups, self.weights, parts, strict=True):
-            with jax.default_matmul_precision("highest"):
-                term, count = bind_group(group, self.criterion, rebuild, leaves, part, args)
+        entries = zip(self.groups, self.traces, self.weights, parts, strict=True)
+        for group, traced, weight, part in entries:
+            inputs, count = (part, args), traced.output_types[1].tree
+            term = bind_group(group, traced, self.criterion, rebuild, leaves, inputs, self.repairs)
             weight = jnp.asarray(weight, term.weight.dtype)
             if self.reduction == "mean":
                 weight /= float(term.num_rows * self.criterion.num_terms(count))
@@ -122,12 +145,10 @@ class Objective:
         return sum(jnp.asarray(rate, dtype) * jnp.sum(to_real(x, dtype) ** 2) for x, rate in pairs)
 
     def _evaluate(self, params: PyTree, data: PyTree, args: PyTree) -> tuple[jax.Array, list]:
-        parts = self.split(data)
-        loss, values, widths = _evaluate(self, _floats_as_arrays(params), parts, as_traced(args))
-        if isinstance(self.criterion, CrossEntropy):
-            for part, width in zip(parts, widths.tree, strict=True):
-                check_labels(part[1], width)
-        return loss, values
+        params, parts, args = _floats_as_arrays(params), self.split(data), as_traced(args)
+        return _evaluate(
+            self.traced(params, parts, args), arrays_only(params), parts, arrays_only(args)
+        )
 
     def _check_keys(self, what: str, given: Any, *, complete: bool) -> None:
         names = {group.name for group in self.groups}
@@ -145,12 +166,12 @@ class Objective:
 @jit_arrays
 def _evaluate(
     objective: Objective, params: PyTree, parts: list[PyTree], args: PyTree
-) -> tuple[jax.Array, list[jax.Array], Mixed]:
+) -> tuple[jax.Array, list[jax.Array]]:
     leaves, rebuild = split_leaves(params, is_inexact_array)
     terms = objective.bind(rebuild, leaves, parts, args)
-    values = [term.value(leaves) for term in terms]
+    values = [term.weight * jnp.sum(term.losses(leaves, objective.budget)) for term in terms]
     loss = sum(values[1:], values[0]) + objective.penalty(params)
-    return loss, values, Mixed([term.num_outputs for term in terms])
+    return loss, values
 
 
 def broadcast_prefix(name: str, prefix: PyTree, params: PyTree) -> list[Any]:

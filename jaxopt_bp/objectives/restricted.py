@@ -1,4 +1,4 @@
-"""A loss seen as a function of its trainable parameters alone."""
+"""A traced loss, seen as a function of its trainable parameters alone."""
 
 import dataclasses
 import functools
@@ -8,40 +8,106 @@ from typing import Any
 
 import jax
 
-from jaxopt_bp._compile import Mixed
+from jaxopt_bp._compile import Mixed, Traced, arrays_only
+from jaxopt_bp._contract import unbound
+from jaxopt_bp._derivatives import find_modes, repairing
+from jaxopt_bp._integers import trace_on_numbers
 from jaxopt_bp._trees import PyTree
+from jaxopt_bp.objectives.leaves import Tracing
+from jaxopt_bp.objectives.mistakes import advising
 from jaxopt_bp.objectives.objective import Objective
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SetAside:
+    """What is not trained.
+
+    Attributes:
+      leaves: An entry per leaf of the full parameters; None where the leaf is trainable.
+      structure: The structure of the full parameters.
+    """
+
+    leaves: Mixed
+    structure: Any = dataclasses.field(metadata=_STATIC)
+
+    def complete(self, params: PyTree) -> PyTree:
+        supply = iter(jax.tree.leaves(params))
+        leaves = [next(supply) if leaf is None else leaf for leaf in self.leaves.tree]
+        return self.structure.unflatten(leaves)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Restricted:
-    """`loss` with the leaves in `set_aside` filled in.
+    """`loss` with the leaves that are set aside filled in. It holds arrays and traces alone.
 
     Attributes:
-      loss: The user's loss, a plain function or an `Objective`.
-      set_aside: An entry per leaf of the full parameters; None where the leaf is trainable.
-      structure: The structure of the full parameters.
+      repairs: A plain function's derivatives are repaired. An objective knows that itself.
     """
 
-    loss: Mixed
-    set_aside: Mixed
-    structure: Any = dataclasses.field(metadata={"static": True})
+    loss: Objective | Traced
+    set_aside: SetAside
+    repairs: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     def __call__(self, params: PyTree, data: PyTree = None, args: PyTree = None) -> jax.Array:
-        loss = self.loss.tree
-        inputs = [data] if data is not None or _keeps_place_for_data(loss, args) else []
-        with jax.default_matmul_precision("highest"):
-            return loss(self.complete(params), *inputs, *([] if args is None else [args]))
+        leaves, structure = jax.tree.flatten(params)
+        function = lambda leaves: self.loss(self.complete(structure.unflatten(leaves)), data, args)
+        if self.repairs:
+            return repairing(function, leaves, find_modes(function, leaves))
+        return function(leaves)
 
     def complete(self, params: PyTree) -> PyTree:
-        supply = iter(jax.tree.leaves(params))
-        leaves = [next(supply) if leaf is None else leaf for leaf in self.set_aside.tree]
-        return self.structure.unflatten(leaves)
+        return self.set_aside.complete(params)
 
-    @property
-    def user_functions(self) -> tuple[Callable, ...]:
-        return (self.loss.tree,)
+    def for_update(self, *_: Any, **keywords: Any) -> tuple["Restricted", dict[str, Any]]:
+        return self, keywords
+
+    def changed(self, **changes: Any) -> "Restricted":
+        """With these settings of its objective. A plain function has `repairs` alone."""
+        if isinstance(self.loss, Objective):
+            return dataclasses.replace(self, loss=dataclasses.replace(self.loss, **changes))
+        return dataclasses.replace(self, repairs=changes.get("repairs", self.repairs))
+
+
+def restrict(
+    loss: Callable,
+    set_aside: SetAside,
+    params: PyTree,
+    data: PyTree,
+    args: PyTree,
+    *,
+    batch_size: int | None = None,
+) -> Restricted:
+    """Traces `loss` as it is now. A plain function is traced for one `batch_size`, or all data."""
+    traced = _trace(loss, set_aside.complete(params), data, args, batch_size)
+    blank = SetAside(Mixed(arrays_only(set_aside.leaves.tree)), set_aside.structure)
+    return Restricted(traced, blank)
+
+
+def traces_of(loss: Objective | Traced) -> tuple[Traced, ...]:
+    return loss.traces if isinstance(loss, Objective) else (loss,)
+
+
+def tracing(loss: Callable, data: PyTree, args: PyTree) -> Tracing:
+    return lambda params: traces_of(_trace(loss, params, data, args, None))
+
+
+def _trace(
+    loss: Callable, params: PyTree, data: PyTree, args: PyTree, batch_size: int | None
+) -> Objective | Traced:
+    if isinstance(loss, Objective):
+        return loss.traced(params, loss.split(data), args)
+    rows = None if batch_size is None else (batch_size,)
+    with advising(), jax.default_matmul_precision("highest"):
+        return trace_on_numbers(functools.partial(_call, loss), params, data, args, rows=rows)
+
+
+def _call(loss: Callable, params: PyTree, data: PyTree, args: PyTree) -> Any:
+    inputs = [data] if data is not None or _keeps_place_for_data(loss, args) else []
+    return loss(params, *inputs, *([] if args is None else [args]))
 
 
 def _keeps_place_for_data(loss: Callable, args: PyTree) -> bool:
@@ -50,21 +116,25 @@ def _keeps_place_for_data(loss: Callable, args: PyTree) -> bool:
     return any(p.name == "data" and (args is not None or p.default is p.empty) for p in second)
 
 
-def find_objective(
-    method: str, value_fn: Any
-) -> tuple[Objective, Callable[[PyTree], PyTree], dict[str, Any]]:
-    """The objective behind `value_fn`, the way to its full parameters, and keywords bound to it."""
-    complete, keywords = lambda params: params, {}
-    while not isinstance(value_fn, Objective):
-        if isinstance(value_fn, Restricted):
-            complete, value_fn = value_fn.complete, value_fn.loss.tree
-        elif isinstance(value_fn, functools.partial) and not value_fn.args:
-            keywords, value_fn = value_fn.keywords | keywords, value_fn.func
-        else:
-            raise TypeError(
-                f"{method} needs the residuals, which a plain loss function hides. Write "
-                "residual(params, example) for one example and pass "
-                "loss = bp.squared_error(residual) itself as the loss, with data= beside it. "
-                "For any other scalar function use bp.conjugate_gradient() or optax.lbfgs()."
-            )
-    return value_fn, complete, keywords
+def unbind(loss: Callable, data: PyTree, args: PyTree) -> tuple[Callable, PyTree, PyTree]:
+    """An objective out of its `functools.partial`, with the data and args that this binds."""
+    inner, bound = unbound(loss)
+    if not isinstance(inner, Objective):
+        return loss, data, args
+    given = lambda name, value: bound.get(name) if value is None else value
+    return inner, given("data", data), given("args", args)
+
+
+def find_objective(method: str, value_fn: Any) -> tuple[Objective, Callable[[PyTree], PyTree]]:
+    """The objective behind `value_fn`, and the way to its full parameters."""
+    complete = lambda params: params
+    if isinstance(value_fn, Restricted):
+        complete, value_fn = value_fn.complete, value_fn.loss
+    if not isinstance(value_fn, Objective):
+        raise TypeError(
+            f"{method} needs the residuals, which a plain loss function hides. Write "
+            "residual(params, example) for one example and pass "
+            "loss = bp.squared_error(residual) itself as the loss, with data= beside it. "
+            "For any other scalar function use bp.conjugate_gradient() or optax.lbfgs()."
+        )
+    return value_fn, complete

@@ -1,24 +1,28 @@
-"""One group of an objective, bound to its data and traced for one example."""
+"""One group of an objective: traced for one example, and bound to its data."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_bp._captured import static_key
-from jaxopt_bp._jaxprs import Program
-from jaxopt_bp._trees import PyTree, mesh_of, to_real, working_dtype
+from jaxopt_bp._compile import Mixed, Traced
+from jaxopt_bp._data import count_rows
+from jaxopt_bp._derivatives import Modes, can_trace, find_modes, repairing
+from jaxopt_bp._integers import trace_on_numbers
+from jaxopt_bp._jaxprs import Kind, Program
+from jaxopt_bp._trees import PyTree, is_known, mesh_of, static_key, to_real, working_dtype
 from jaxopt_bp.objectives.criteria import Criterion, CrossEntropy
-from jaxopt_bp.objectives.data import count_rows
-from jaxopt_bp.objectives.mistakes import advising, check_residual
+from jaxopt_bp.objectives.mistakes import advising, check_columns_read, check_residual
 
-# Long data is summed in blocks, so that the loss and its gradient need bounded memory.
+# Long data is summed in blocks of at most so many rows, which stay in a CPU's cache.
 _BLOCK_ROWS = 2**14
+# Bytes, by `Program.intermediate_size`, up to which an evaluation takes all rows at once.
+WHOLE_BYTES, FRUGAL_BYTES = 2**30, 2**24
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,7 +30,7 @@ class Group:
     """The static part of a group. The name is None for an objective of one function."""
 
     name: str | None
-    function: Callable[..., PyTree]
+    function: Any
     per_example: bool
 
     def __eq__(self, other: object) -> bool:
@@ -45,99 +49,126 @@ class Group:
 
 
 class Term(NamedTuple):
-    """weight · Σ criterion(program(leaves, example)) over the examples in `rows`.
+    """weight · Σ criterion(function(leaves, example)) over the examples in `rows`.
 
     A group with no data, or one that takes its data whole, is a single example with no `rows`.
+
+    Attributes:
+      program: What `function` computes.
+      is_mappable: It can be under `jax.vmap`, which some callbacks cannot.
+      repairs: Finite differences stand in for its derivatives where those are not finite.
     """
 
+    function: Callable[[list[jax.Array], PyTree], jax.Array]
     program: Program
     criterion: Criterion
     rows: PyTree
     num_rows: int
     weight: jax.Array
+    is_mappable: bool
+    repairs: bool
 
     @property
     def num_outputs(self) -> int:
         return self.program.shape(self.program.outputs[0])[0]
 
     def outputs(self, leaves: list[jax.Array], example: PyTree) -> jax.Array:
+        """By the program, which has fewer operations to differentiate than the function."""
         return self.program.run([*leaves, *jax.tree.leaves(example)])[0][0]
 
-    def value(self, leaves: list[jax.Array]) -> jax.Array:
-        def one(example: PyTree) -> jax.Array:
-            return self.criterion.value(self.outputs(leaves, example), example)
+    def modes(self, leaves: list[jax.Array]) -> Modes:
+        if not self.program.contains(Kind.UNKNOWN):
+            return Modes()
+        example = jax.tree.map(lambda leaf: leaf[0], self.rows)
+        return find_modes(lambda leaves: self.outputs(leaves, example), leaves)
 
-        if self.num_rows > 4 * _BLOCK_ROWS and mesh_of(self.rows) is None:
-            values = jax.lax.map(jax.checkpoint(one), self.rows, batch_size=_BLOCK_ROWS)
-        else:
-            values = jax.vmap(one, axis_size=self.num_rows)(self.rows)
-        return self.weight * jnp.sum(values)
+    def map(self, function: Callable, examples: PyTree, count: int, axis: int = 0) -> PyTree:
+        """`function` of each of `count` examples, stacked along `axis`."""
+        if self.is_mappable:
+            return jax.vmap(function, out_axes=axis, axis_size=count)(examples)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, axis), jax.lax.map(function, examples))
+
+    def losses(self, leaves: list[jax.Array], budget: int) -> jax.Array:
+        """The unweighted loss of each example, within about `budget` bytes."""
+        modes = self.modes(leaves) if self.repairs else None
+
+        def one(example: PyTree) -> jax.Array:
+            function = functools.partial(self.function, example=example)
+            outputs = function(leaves) if modes is None else repairing(function, leaves, modes)
+            return self.criterion.value(outputs, example)
+
+        entries = self.repairs * self.num_outputs * sum(leaf.size for leaf in leaves)
+        per_row = (1 + self.program.intermediate_size + 4 * entries) * self.weight.dtype.itemsize
+        fits = self.num_rows <= 4 * _BLOCK_ROWS and self.num_rows * per_row <= budget
+        if fits or self.num_rows == 1 or not self.is_mappable or mesh_of(self.rows) is not None:
+            return self.map(one, self.rows, self.num_rows)
+        block = int(np.clip(budget // 2 // per_row, 1, _BLOCK_ROWS))
+        return jax.lax.map(jax.checkpoint(one), self.rows, batch_size=block)
+
+
+def trace_group(
+    group: Group, criterion: Criterion, params: PyTree, data: PyTree, args: PyTree
+) -> Traced:
+    """Traces `group` for one example.
+
+    The trace returns the residuals as a real vector, and their number, in which a complex one
+    counts once.
+    """
+    by_row, classifies = group.per_example and data is not None, isinstance(criterion, CrossEntropy)
+    num_rows = count_rows(data, group.label("data")) if by_row else 1
+    if classifies:
+        _check_pairs(data, group.label("data"))
+    name, function, has_data = _name(group, criterion), group.function, data is not None
+
+    def flat_outputs(params: PyTree, example: PyTree, args: PyTree) -> tuple[jax.Array, Mixed]:
+        inputs = [example[0] if classifies else example] if has_data else []
+        outputs = _output_arrays(function(params, *inputs, *([] if args is None else [args])), name)
+        flat = [to_real(array, working_dtype(outputs)).ravel() for array in outputs]
+        return jnp.concatenate(flat), Mixed(sum(array.size for array in outputs))
+
+    how: dict[str, Any] = {"rows": () if by_row else None, "name": group.label("data")}
+    try:
+        with advising(), jax.default_matmul_precision("highest"):
+            traced = trace_on_numbers(flat_outputs, params, data, args, **how)
+    except Exception as error:
+        error.add_note(_describe_call(name, data, by_row, args))
+        raise
+    if classifies:
+        _check_labels(data[1], traced.output_types[1].tree)
+    elif by_row:
+        check_columns_read(traced, len(jax.tree.leaves(params)), data, num_rows, how["name"])
+    return traced
 
 
 def bind_group(
     group: Group,
+    traced: Traced,
     criterion: Criterion,
     rebuild: Callable[[list[jax.Array]], PyTree],
     leaves: list[jax.Array],
-    data: PyTree,
-    args: PyTree,
-) -> tuple[Term, int]:
-    """Traces `group` as a function of `leaves`, from which `rebuild` makes the parameters.
+    inputs: tuple[PyTree, PyTree],
+    repairs: bool,
+) -> Term:
+    """`traced` on data and args, as a function of `leaves`, which `rebuild` makes parameters."""
+    data, args = jax.tree.map(jnp.asarray, inputs[0]), inputs[1]
+    rows = data if group.per_example else None
+    num_rows = 1 if rows is None else count_rows(rows)
 
-    Also returns the number of residuals of an example, among which a complex one counts once.
-    """
-    data = jax.tree.map(jnp.asarray, data)
-    by_row = group.per_example and data is not None
-    num_rows = count_rows(data, group.label("data")) if by_row else 1
-    classifies = isinstance(criterion, CrossEntropy)
-    if classifies:
-        _check_pairs(data, group.label("data"))
-    name = group.label("logits_fn" if classifies else "residual")
+    def function(leaves: list[jax.Array], example: PyTree) -> jax.Array:
+        return traced(rebuild(leaves), data if rows is None else example, args)[0]
 
-    counts: list[int] = []
-
-    def trace(data: PyTree) -> Program:
-        def flat_outputs(leaves: list[jax.Array], example: Any) -> jax.Array:
-            given = example if by_row else data
-            inputs = [] if data is None else [given[0] if classifies else given]
-            shared = [] if args is None else [args]
-            outputs = _output_arrays(group.function(rebuild(leaves), *inputs, *shared), name)
-            counts.append(sum(array.size for array in outputs))
-            dtype = working_dtype(outputs)
-            return jnp.concatenate([to_real(array, dtype).ravel() for array in outputs])
-
-        row = lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype)
-        return Program(flat_outputs, leaves, jax.tree.map(row, data) if by_row else None)
-
-    try:
-        with advising():
-            data, program = _trace_with_floats(trace, data, working_dtype(leaves))
-    except Exception as error:
-        error.add_note(_describe_call(name, data, by_row, args))
-        raise
-    if not classifies:
-        check_residual(program, len(leaves), num_rows if by_row else None, name)
+    example = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), rows)
+    program = Program(function, leaves, example)
+    if not isinstance(criterion, CrossEntropy):
+        check_residual(program, len(leaves), rows is not None and num_rows, _name(group, criterion))
+    is_mappable = rows is None or not program.contains(Kind.UNKNOWN)
+    is_mappable = is_mappable or can_trace(jax.vmap(function, (None, 0)), leaves, rows)
     weight = jnp.ones((), program.types[program.outputs[0]].dtype)
-    return Term(program, criterion, data if by_row else None, num_rows, weight), counts[-1]
+    return Term(function, program, criterion, rows, num_rows, weight, is_mappable, repairs)
 
 
-def _trace_with_floats(
-    trace: Callable[[PyTree], Program], data: PyTree, dtype: np.dtype
-) -> tuple[PyTree, Program]:
-    """Hands over integer data as floats, which cannot overflow, except where it is an index."""
-    leaves, structure = jax.tree.flatten(data)
-    integers = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.integer)]
-    program = None
-    for i in integers:
-        if leaves[i].dtype in (np.uint32, np.uint64):  # Seeds and hashes need all their bits.
-            continue
-        candidate = [*leaves[:i], leaves[i].astype(dtype), *leaves[i + 1 :]]
-        try:
-            program, leaves = trace(structure.unflatten(candidate)), candidate
-        except Exception:  # If integers are not the cause, the last trace raises it again.
-            continue
-    data = structure.unflatten(leaves)
-    return data, program or trace(data)
+def _name(group: Group, criterion: Criterion) -> str:
+    return group.label("logits_fn" if isinstance(criterion, CrossEntropy) else "residual")
 
 
 def _output_arrays(outputs: PyTree, name: str) -> list[jax.Array]:
@@ -170,17 +201,13 @@ def _check_pairs(data: PyTree, name: str) -> None:
         )
 
 
-def check_labels(labels: Any, num_classes: int) -> None:
+def _check_labels(labels: Any, num_classes: int) -> None:
     if num_classes < 2:
         raise ValueError(
             "logits_fn returned one logit, whose softmax is always 1. Return one per class; "
             "for two classes, jnp.stack([0 * logit, logit]) will do."
         )
-    if isinstance(labels, jax.Array) and (
-        isinstance(labels, jax.core.Tracer) or not labels.is_fully_addressable
-    ):
-        return
-    if len(wrong := np.setdiff1d(np.asarray(labels), np.arange(num_classes))):
+    if is_known(labels) and len(wrong := np.setdiff1d(np.asarray(labels), np.arange(num_classes))):
         raise ValueError(
             f"logits_fn returns {num_classes} logits, so labels must be whole numbers from 0 to "
             f"{num_classes - 1}, but one is {wrong[0]:g}."

@@ -111,6 +111,7 @@ def bayesian_regularization(
         _init,
         _rule,
         needs=("params", "value_fn"),
+        resolve=_resolve_mask,
         mask=mask,
         settings=Settings("gain_ratio", None, corrections, max_attempts),
         **checked_options(initial_damping, corrections, max_attempts, solver, memory_limit),
@@ -144,11 +145,16 @@ def _rule(
     return updates, state._replace(inner=placed(state.inner, params))
 
 
+def _resolve_mask(options: dict[str, Any], params: PyTree) -> dict[str, Any]:
+    mask = options["mask"]
+    is_function = callable(mask) and jax.tree.structure(mask) != jax.tree.structure(params)
+    return options | {"mask": mask(params)} if is_function else options
+
+
 def _decaying_leaves(mask: PyTree, params: PyTree) -> list[Any] | None:
     if mask is None:
         return None
-    is_function = callable(mask) and jax.tree.structure(mask) != jax.tree.structure(params)
-    flags = broadcast_prefix("mask", mask(params) if is_function else mask, params)
+    flags = broadcast_prefix("mask", mask, params)
     pairs = zip(flags, jax.tree.leaves(params), strict=True)
     flags = [False if flag is None else flag for flag, leaf in pairs if is_inexact_array(leaf)]
     if all(flag is False for flag in flags):

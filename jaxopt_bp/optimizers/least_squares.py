@@ -1,5 +1,6 @@
 """From Optax's call to a linear model, for Gauss-Newton, LM and Bayesian regularisation."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -70,12 +71,13 @@ def on_linear_model[S](
     memory_limit: float | None,
 ) -> tuple[PyTree, S]:
     """Runs `body(model, *operands)`, which returns updates and a state, on every device."""
-    objective, _, bound = find_objective(method, call.value_fn)
-    keywords = bound | {key: value for key, value in call.keywords.items() if value is not None}
+    objective, keywords = find_objective(method, call.value_fn)[0], call.keywords
+    if objective is call.value_fn and objective.expects_repairs(params):  # `fit` decides itself.
+        call = call._replace(value_fn=dataclasses.replace(objective, repairs=True))
 
     def run(params: PyTree, data: PyTree, shared: Any, devices: Devices) -> tuple[PyTree, S]:
         call, args, operands = shared
-        objective, fill_in, _ = find_objective(method, call.value_fn)
+        objective, fill_in = find_objective(method, call.value_fn)
         problem = bind(objective, params, data, args, lambda p: fill_in(call.complete(p)), devices)
         plan = make_plan(problem, current_hardware(), solver, memory_limit)
         return body(linearize(problem, plan), *operands)

@@ -13,11 +13,11 @@ import numpy as np
 
 from jaxopt_bp._checks import check_count
 from jaxopt_bp._compile import Mixed
+from jaxopt_bp._data import as_traced
 from jaxopt_bp._trees import PyTree, is_inexact_array
 from jaxopt_bp.fit.job import prepare_data
 from jaxopt_bp.fit.parameters import split_parameters
-from jaxopt_bp.objectives.data import as_traced
-from jaxopt_bp.objectives.restricted import Restricted
+from jaxopt_bp.objectives.restricted import SetAside, restrict, unbind
 
 type Choice = int | Callable[[PyTree], Any]
 
@@ -90,9 +90,10 @@ class ErrorSurface:
     ) -> None:
         check_count("resolution", resolution, 2)
         # As `fit` sees them, where a list of Python's numbers is parameters too.
-        moving, set_aside, structure = split_parameters(params, True)
-        pairs = zip(structure.flatten_up_to(moving), set_aside, strict=True)
-        self.params = structure.unflatten([b if a is None else a for a, b in pairs])
+        loss, data, args = unbind(loss, data, args)
+        self._data, self._args = prepare_data(loss, data, "data"), as_traced(args)
+        moving, set_aside = split_parameters(params, True)
+        self.params, structure = set_aside.complete(moving), set_aside.structure
         self._entries = _find("x", x, self.params), _find("y", y, self.params)
         self.indices = self._entries[0].flat, self._entries[1].flat
         if self.indices[0] == self.indices[1]:
@@ -104,9 +105,7 @@ class ErrorSurface:
         self.labels = tuple(labels or (entry.name for entry in self._entries))
         self.resolution = resolution
         others = [None if is_inexact_array(x) else x for x in jax.tree.leaves(self.params)]
-        self._loss = Restricted(Mixed(loss), Mixed(others), structure)
-        self._data = prepare_data(loss, data, "data")
-        self._args = as_traced(args)
+        self._loss, self._set_aside = loss, SetAside(Mixed(others), structure)
 
     def params_at(self, point: Any) -> PyTree:
         """The whole pytree, with the two parameters set to the two numbers of `point`."""
@@ -132,10 +131,11 @@ class ErrorSurface:
 
     def heights(self, points: Any) -> np.ndarray:
         """The loss at each row (x, y) of `points`."""
+        floating = lambda params: list(filter(is_inexact_array, jax.tree.leaves(params)))
+        loss = restrict(self._loss, self._set_aside, floating(self.params), self._data, self._args)
 
         def height(point: jax.Array) -> jax.Array:
-            moving = list(filter(is_inexact_array, jax.tree.leaves(self.params_at(point))))
-            value = self._loss(moving, self._data, self._args)
+            value = loss(floating(self.params_at(point)), self._data, self._args)
             if jnp.shape(value) != ():
                 raise TypeError(f"The loss must return one number, not shape {jnp.shape(value)}.")
             return value

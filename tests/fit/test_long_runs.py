@@ -65,14 +65,14 @@ def test_a_checkpoint_continues_exactly(optimizer, tmp_path):
     assert_same(run(2, state=state).state, run(4).state, rtol=1e-9, atol=1e-12)
 
 
-def test_continuing_with_new_data_args_and_weights_compiles_nothing(caplog):
+def test_continuing_with_new_data_args_and_weights_compiles_nothing(compilations):
     loss = bp.squared_error({"rows": lambda p, y, shift: p - y - shift})
     run = lambda loss, y, **k: bp.fit(loss, 0.0, {"rows": y}, optax.sgd(0.1), **k)
     first = run(loss, np.ones(2), args=0.0)
     reweighted = loss.replace(weights={"rows": 2})
-    with jax.log_compiles():
-        second = run(reweighted, np.full(2, 5.0), args=1.0, state=first.state, max_steps=999)
-    assert not caplog.records
+    compilations.clear()
+    second = run(reweighted, np.full(2, 5.0), args=1.0, state=first.state, max_steps=999)
+    assert not compilations
     assert second.history.loss[0] == pytest.approx(2 * 2 * 5**2)
     assert (status(second), second.params) == ("CONVERGED", pytest.approx(6))
 
@@ -96,5 +96,5 @@ def test_the_summary_reads_well_as_text_and_html():
     assert result._repr_html_().count("<tr>") == 3
     assert repr(pickle.loads(pickle.dumps(result))) == repr(result)
     assert "at a minimum" in repr(bp.fit(LOSS, START, EXACT))
-    assert "not finite at the start" in repr(bp.fit(LOSS, START, spoiled(np.nan)))
+    assert "at the start, the loss is NaN" in repr(bp.fit(LOSS, START, spoiled(np.nan)))
     assert "&lt;b&gt;" in jax.tree.map(lambda _: "<b>", result)._repr_html_()

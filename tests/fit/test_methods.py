@@ -91,21 +91,19 @@ def test_the_history_is_that_of_a_plain_loop(method):
 
 
 @each_kind
-def test_any_pytree_takes_the_steps_of_a_vector_and_compiles_once(method):
-    traces = []
-
+def test_any_pytree_takes_the_steps_of_a_vector_and_compiles_once(method, compilations):
     def on_tree(p, row):
-        traces.append(1)
         return residual([p["a"], p["k"][0, 0], p["c"][0][0]], row)
 
     loss = bp.squared_error(on_tree)
     tree = {"a": jnp.array(1.0), "k": jnp.ones((1, 1)), "c": (jnp.zeros(1),), "none": None}
-    result, count = run(method, NOISY, tree, loss, 4), len(traces)
+    result = run(method, NOISY, tree, loss, 4)
     a, k, c = run(method, NOISY, max_steps=4).params
     assert_same(result.params, {"a": a, "k": k, "c": (c,), "none": None}, rtol=1e-5)
     assert jax.tree.map(jnp.shape, result.params) == jax.tree.map(jnp.shape, tree)
+    compilations.clear()
     run(method, EXACT, result.params, loss, 7)
-    assert len(traces) == count
+    assert not compilations
 
 
 @pytest.mark.parametrize("method", ["levenberg_marquardt", "lbfgs", "momentum"])

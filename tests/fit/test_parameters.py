@@ -36,13 +36,45 @@ def test_a_partition_gives_each_part_its_own_method():
 
 def test_python_numbers_are_trained_where_there_are_no_arrays():
     assert_same(bp.fit(LOSS, [1, 1.0, 0], EXACT).params, list(TRUTH), rtol=1e-9)
-    loss = lambda p: (p["a"] - p["b"]) ** 2
-    for params in ({"a": jnp.ones(()), "b": 2.0}, {"a": 1.0, "b": 2}):
-        with pytest.warns(UserWarning, match=r"params\['b'\] is a Python .* not trained"):
-            assert bp.fit(loss, params, None, optax.sgd(0.5), max_steps=1).params == {
-                "a": 2,
-                "b": 2,
-            }
+
+
+@pytest.mark.parametrize("first", [np.int64(1), jnp.array(1), np.float64(1)])
+def test_every_number_in_a_list_of_starts_is_trained(first):
+    assert_same(bp.fit(LOSS, [first, 1.0, 0], EXACT).params, list(TRUTH), rtol=1e-9)
+
+
+@pytest.mark.parametrize("loose", [2, 2.0, np.int64(2), jnp.array(2), np.array([2])])
+@pytest.mark.parametrize("wrap", [bp.squared_error, lambda f: lambda p: jnp.sum(f(p) ** 2)])
+def test_a_number_that_would_not_be_trained_is_refused_unless_it_is_held(loose, wrap):
+    loss, params = wrap(lambda p: p["a"] - p["b"]), {"a": jnp.ones(()), "b": loose}
+    with pytest.raises(ValueError, match=r"params\['b'\] is .* not trained.*trainable="):
+        bp.fit(loss, params)
+    found = bp.fit(loss, params, None, optax.sgd(0.5), trainable={"a": True, "b": False}).params
+    assert found["a"] == 2
+    assert found["b"] is loose
+
+
+def test_an_update_refuses_an_integer_start_too():
+    params, optimizer = [jnp.array(1), jnp.array(1.0), jnp.array(0.0)], bp.levenberg_marquardt()
+    with pytest.raises(ValueError, match=r"params\[0\] is an array of int64"):
+        optimizer.update(None, optimizer.init(params), params, value_fn=LOSS, data=EXACT)
+
+
+def test_integers_that_index_count_or_are_not_read_come_back_unchanged():
+    held = {"index": jnp.array(1), "count": 2, "flag": np.int32(1), "step": jnp.array(7), "x": 0.5}
+
+    def residual(p):
+        total = sum(p["w"][p["index"]] for _ in range(p["count"]))
+        return jnp.where(p["flag"] == 1, total - 6, 0)
+
+    found = bp.fit(bp.squared_error(residual), {"w": jnp.ones(2), **held}).params
+    assert_same(found["w"], np.array([1, 3]), rtol=1e-9)
+    assert all(found[name] is leaf for name, leaf in held.items())
+
+
+def test_a_start_that_32_bits_would_lose_is_refused(x32):
+    with pytest.raises(ValueError, match=r"params\[1\] has the value 1e-50"):
+        bp.fit(LOSS, [1.0, 1e-50, 0.0], EXACT)
 
 
 @pytest.mark.parametrize(

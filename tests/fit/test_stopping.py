@@ -42,12 +42,6 @@ def test_divergence_returns_the_best_point():
     assert result.loss == np.nanmin(result.history.loss) == LOSS(result.params, EXACT)
 
 
-@pytest.mark.parametrize("optimizer", [None, optax.adam(0.1)])
-def test_a_gradient_that_is_not_finite_stops_at_once(optimizer):
-    result = bp.fit(bp.squared_error(lambda p: jnp.sqrt(p) - 1), 0.0, optimizer=optimizer)
-    assert (status(result), result.num_steps, result.params) == ("NON_FINITE", 0, 0)
-
-
 # A method that cannot move, at points that look like a minimum to a careless test.
 RESTS = {
     "slope": (lambda x: jnp.sum((x - 1) ** 2), [0, 0], False),

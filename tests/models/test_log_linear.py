@@ -83,18 +83,13 @@ def test_large_scores_do_not_overflow():
 
 
 @trainers
-def test_new_data_and_rates_do_not_compile_again(train, x32):
-    traces = []
-
-    def features(x, y):
-        traces.append(y)
-        return x * y
-
-    first = train(LogLinear(3, features), XS, YS, 0.3, passes=2)
-    count = len(traces)
-    again = train(LogLinear(3, features), pd.DataFrame(XS), pd.Series([0.0, 1, 2]), 0.3, passes=2)
-    train(LogLinear(3, features), 2 * XS, YS[::-1], 0.1, passes=2)
-    assert len(traces) == count
+def test_new_data_and_rates_do_not_compile_again(train, x32, compilations):
+    model = lambda: LogLinear(3, lambda x, y: x * y)
+    first = train(model(), XS, YS, 0.3, passes=2)
+    compilations.clear()
+    again = train(model(), pd.DataFrame(XS), pd.Series([0.0, 1, 2]), 0.3, passes=2)
+    train(model(), 2 * XS, YS[::-1], 0.1, passes=2)
+    assert not compilations
     assert first.weights.dtype == np.float32
     assert_array_equal(first.weights, again.weights)
 

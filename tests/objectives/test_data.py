@@ -87,15 +87,120 @@ def test_a_missing_entry_never_becomes_a_number(missing):
 
 @pytest.mark.parametrize(
     "column",
-    [1.7e9 + np.arange(9.0), 1_700_000_000 + np.arange(9), [1, 2**40], [1, 1e40], [1e-50, 2e-50]],
+    [
+        1.7e9 + np.arange(9.0),
+        1_700_000_000 + np.arange(9),
+        np.uint64([1, 2**40]),
+        np.append(1.7e9 + np.arange(9.0), np.nan),
+        np.int32(1_700_000_000 + np.arange(9)),
+        [1, 1e40],
+        [1e-50, 2e-50],
+    ],
 )
 def test_data_that_32_bits_would_ruin_is_refused(column, x32):
     with pytest.raises(ValueError, match="jax_enable_x64"):
         LINE(1.0, column)
+    with pytest.raises(ValueError, match=r"args.*jax_enable_x64"):
+        LINE(1.0, args=np.asarray(column))
 
 
 @pytest.mark.parametrize(
-    "column", [1990 + np.arange(3.0), np.full(3, 1e9 + 1), [0.1 + 0.2, 0.3, 0.3], [0, 1e-50, 1.0]]
+    "column",
+    [
+        1990 + np.arange(3.0),
+        np.full(3, 1e9 + 1),
+        [1, 2**40],
+        [0.1 + 0.2, 0.3, 0.3],
+        [0, 1e-50, 1.0],
+    ],
 )
 def test_data_that_32_bits_can_hold_is_taken(column, x32):
-    assert LINE(1.0, column) == pytest.approx(np.sum((np.array(column) - 1) ** 2), rel=1e-5)
+    assert LINE(1.0, column) == pytest.approx(np.sum((np.array(column, float) - 1) ** 2), rel=1e-5)
+
+
+XS, YS = [1, 2, 3, 4], [10, 20, 30, 40]
+ROWS = list(zip(XS, YS, strict=True))
+BY_INDEX = bp.squared_error(lambda p, row: p * row[0] - row[1])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [XS, YS],
+        [XS[:2], YS[:2]],
+        np.array([XS, YS]),
+        list(np.array(ROWS)),
+        tuple(np.array(ROWS)),
+        tuple(ROWS),
+        tuple(ROWS[:2]),
+        tuple(map(list, ROWS)),
+    ],
+)
+def test_rows_and_columns_that_could_be_mistaken_are_refused(data):
+    with pytest.raises(ValueError, match="Which axis holds the rows"):
+        bp.fit(BY_INDEX, 1.0, data)
+
+
+@pytest.mark.parametrize(
+    "data", [ROWS, np.array(ROWS), (XS, YS), (XS, YS, YS), [np.array(XS), YS], (XS[:1], YS[:1])]
+)
+def test_rows_and_columns_that_are_plain_are_taken(data):
+    xs = np.array(XS[: len(data[0])] if type(data) is tuple else XS)
+    assert BY_INDEX(9.0, data) == np.sum(xs**2)
+
+
+def test_a_plain_loss_indexes_lists_as_python_does_until_they_are_cut_into_batches():
+    plain = lambda p, data: jnp.sum((p * data[0] - data[1]) ** 2)
+    assert bp.fit(plain, 1.0, [XS, YS]).params == pytest.approx(10)
+    with pytest.raises(ValueError, match="Which axis"):
+        bp.fit(plain, 1.0, [XS, YS], optax.sgd(0.01), batch_size=1)
+
+
+@pytest.mark.parametrize("loss", [BY_INDEX, lambda p, data: BY_INDEX(p, data)])
+def test_indexes_that_disagree_are_refused(loss):
+    xs, ys = pd.Series(XS), pd.Series(YS)
+    for other in (ys[::-1], ys.set_axis([1, 2, 3, 4])):
+        with pytest.raises(ValueError, match=r"data\[0\] and data\[1\] have pandas indexes"):
+            bp.fit(loss, 1.0, (xs, other))
+    assert bp.fit(loss, 1.0, (xs[::-1], ys[::-1])).params == pytest.approx(10)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32, np.uint64, np.int8])
+def test_no_integer_dtype_wraps_under_jit_or_in_a_plain_loss(dtype, x32):
+    column, expected = np.array([1, 100], dtype), 9**6 + 90**6
+    residual = lambda p, x: p * (x - 10) ** 3
+    assert jax.jit(bp.squared_error(residual))(1.0, column) == pytest.approx(expected)
+    plain = lambda p, xs: jnp.sum(residual(p, xs) ** 2)
+    assert bp.fit(plain, 1.0, column, max_steps=0).loss == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("number", [2000, np.int32(2000), jnp.int16(2000), 10**12])
+def test_an_integer_in_args_does_not_overflow(number, x32):
+    loss = bp.squared_error(lambda p, n: p * n**3 / float(number) ** 3 - 1)
+    assert loss(3.0, args=number) == pytest.approx(4, rel=1e-5)
+
+
+def test_integers_in_args_still_index_and_count():
+    def residual(p, args):
+        return sum(p[args["index"]] * args["scale"] ** i for i in range(args["terms"]))
+
+    args = {"index": 1, "scale": 2**40, "terms": 3}
+    assert bp.squared_error(residual)(np.array([0, 1.0]), args=args) == pytest.approx(2.0**160)
+
+
+def test_seeds_keep_all_their_bits(x32):
+    draw = lambda seed: jax.random.normal(jax.random.fold_in(jax.random.key(0), seed))
+    seeds = np.uint32([2**31 + 1, 2**31 + 2])
+    loss = bp.squared_error(lambda p, seed: p * draw(seed))
+    assert loss(1.0, seeds) == pytest.approx(float(sum(draw(seed) ** 2 for seed in seeds)))
+
+
+@pytest.mark.parametrize(
+    ("column", "number"),
+    [(np.uint8([0, 2]), lambda i: i - 10), (np.int32([0, 2]), lambda i: (1000 * i) ** 3)],
+)
+def test_an_index_whose_arithmetic_would_wrap_is_refused(column, number):
+    with pytest.raises(ValueError, match=r"data must stay integer.*astype\(float\)"):
+        bp.squared_error(lambda p, i: p[i] * number(i))(np.ones(3), column)
+    loss = bp.squared_error(lambda p, i: p[i] * number(i.astype(float)))
+    assert loss(np.ones(3), column) == pytest.approx(np.sum(number(column.astype(float)) ** 2))

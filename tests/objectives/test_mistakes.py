@@ -1,5 +1,7 @@
 """Residuals that would run but mean the wrong thing are refused, and their neighbours are not."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +21,14 @@ ERRORS = 2 * X[:, 0] - Y
         lambda w, d: (d[1] - d[0] @ w).ravel() / 0.1,
         lambda w, d: jnp.where(d[1] > 0, d[0] @ w - d[1], 0).T,
         jax.jit(lambda w, d: (w[0], d[0] @ w - d[1])),
+        lambda w, d: d[0] - w[0, 0] * d[1] - w[0, 0],
+        lambda w, d: d[0] - w[0, 0] - w[0, 0] * d[1],
+        lambda w, d: d[1][:, None] - w[0, 0] * d[1] - w[0, 0],
+        lambda w, d: (d[0] @ w - d[0]) / d[1],
+        lambda w, d: jnp.sqrt(jnp.mean((d[0] @ w - d[1]) ** 2)),
+        lambda w, d: jnp.linalg.norm(d[0] @ w - d[1]),
+        lambda w, d: jnp.linalg.norm(d[0] @ w - d[1], axis=1),
+        lambda w, d: jnp.log1p(jnp.abs(d[0] @ w - d[1])),
     ],
 )
 def test_a_column_minus_a_vector_is_refused(residual):
@@ -59,6 +69,14 @@ LEGITIMATE = {
         lambda w, r: jnp.broadcast_to(w * GRID[:, None], (3, 3)) - r[1] * GRID,
         2 * GRID[:, None] - Y[:, None, None] * GRID,
     ),
+    "kernel": (
+        lambda w, r: jnp.sum(w[0] * (r[0] * GRID[:, None] - GRID) ** 2, 1) - r[1],
+        np.sum(2 * (X[..., None] * GRID[:, None] - GRID) ** 2, 2) - Y[:, None],
+    ),
+    "grid": (
+        lambda w, r: w[0] * GRID[:, None] + r[0] * GRID - np.eye(3),
+        2 * GRID[:, None] + X[..., None] * GRID - np.eye(3),
+    ),
     "replicates": (lambda w, r: r[0] @ w - r[1] * np.ones(20), np.repeat(ERRORS, 20)),
     "shared target": (lambda w, r: w[0] * r[0] * GRID - GRID, 2 * X * GRID - GRID),
 }
@@ -75,3 +93,16 @@ def test_fit_refuses_a_column_minus_a_vector_in_a_plain_sum_of_squares():
         bp.fit(lambda w, d: jnp.mean((d[0] @ w - d[1]) ** 2) / 2 + jnp.sum(w**2), W, (X, Y))
     transport = lambda w, d: jnp.sum(np.eye(20) * (d[0] @ w - d[1]) ** 2)
     assert bp.fit(transport, W, (X, Y), max_steps=0).loss == pytest.approx(np.sum(ERRORS**2))
+
+
+@pytest.mark.parametrize("measure", [jnp.linalg.norm, lambda r: jnp.mean(jnp.abs(r))])
+def test_fit_refuses_that_slip_in_any_plain_measure(measure):
+    with pytest.raises(ValueError, match="each prediction meets every target"):
+        bp.fit(lambda w, d: measure(d[0] @ w - d[1]), W, (X, Y))
+
+
+@pytest.mark.parametrize("model", [np.exp, math.exp, lambda p: p if p > 0 else -p])
+@pytest.mark.parametrize("wrap", [bp.squared_error, lambda function: function])
+def test_numpy_and_python_in_a_model_are_told_to_use_jax(model, wrap):
+    with pytest.raises(TypeError, match=r"jax\.numpy"):
+        bp.fit(wrap(lambda p: model(p)), 1.0)

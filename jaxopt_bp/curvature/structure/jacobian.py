@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_bp._batching import scattered_rows
+from jaxopt_bp._derivatives import Modes
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.curvature.structure import rows as row_ops
 from jaxopt_bp.curvature.structure.layers import Layer
 from jaxopt_bp.curvature.structure.layout import Layout
-from jaxopt_bp.curvature.structure.rows import Modes, Rows
+from jaxopt_bp.curvature.structure.rows import Rows
 from jaxopt_bp.objectives.term import Term
 
 
@@ -135,7 +136,7 @@ class Jacobian:
         term = self.term
 
         def of(examples: PyTree, count: int) -> jax.Array:
-            return jax.vmap(term.outputs, (None, 0), 1, axis_size=count)(leaves, examples)
+            return term.map(lambda example: term.outputs(leaves, example), examples, count, 1)
 
         if self.plan.keep_rows or self.plan.block == term.num_rows:
             return of(term.rows, term.num_rows)
@@ -150,14 +151,13 @@ class Jacobian:
     def _products(self, start: Any) -> tuple[Callable, Callable]:
         """Products with the Jacobian of one block, and with its transpose."""
         term, layout, examples = self.term, self.layout, self._examples(start)
-        if not self.plan.modes.reverse:
+        if term.repairs or not self.plan.modes.products:
             rows, _ = self._rows(examples, self.plan.block)
             return lambda v: row_ops.jvp(rows, layout.split(v)), lambda u: row_ops.vjp(rows, u)
 
         def whitened(leaves: list[jax.Array]) -> jax.Array:
             one = lambda example: row_ops.whiten(term, term.outputs(leaves, example))
-            block = jax.vmap(one, out_axes=1, axis_size=self.plan.block)(examples)
-            return block.astype(layout.dtype)
+            return term.map(one, examples, self.plan.block, 1).astype(layout.dtype)
 
         outputs, pullback = jax.vjp(whitened, layout.leaves)
         vjp = lambda cotangent: layout.flatten([jnp.conj(x) for x in pullback(cotangent)[0]])

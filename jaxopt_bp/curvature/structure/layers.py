@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxopt_bp._jaxprs import Operation, Program
+from jaxopt_bp._jaxprs import Kind, Operation, Program
 
-_PRODUCTS = ("dot_general", "conv_general_dilated")
-_RESHAPING = ("transpose", "reshape", "squeeze", "convert_element_type", "copy")
+_PRODUCTS = (Kind.PRODUCT, Kind.CONVOLUTION)
+_RESHAPING = (Kind.TRANSPOSE, Kind.RESHAPE, Kind.CAST)
 # With fewer weights, a model is fitted as a curve is.
 _LEAST_WEIGHTS = 16
 
@@ -83,11 +83,11 @@ def find_network(program: Program, num_leaves: int) -> Network:
     trained, from_example = map(program.downstream, (leaves, program.inputs[num_leaves:]))
     plain, operands, has_matrix = set(leaves), set(), False
     for operation in program.operations:
-        if operation.name in _RESHAPING and plain.issuperset(operation.inputs):
+        if operation.kind in _RESHAPING and plain.issuperset(operation.inputs):
             plain.update(operation.outputs)
-        elif any(program.contains(name, operation) for name in _PRODUCTS):
+        elif program.contains(*_PRODUCTS, within=operation):
             weights = trained.intersection(operation.inputs)
-            if operation.name not in _PRODUCTS:  # A loop or a custom rule hides its products.
+            if operation.kind not in _PRODUCTS:  # A loop or a custom rule hides its products.
                 operands |= weights and {*weights, *operation.outputs}
             elif trained.issuperset(operation.inputs):
                 operands |= weights
@@ -112,10 +112,10 @@ def _products(program: Program, value: int, flipped: bool) -> list[tuple[int, Us
         return None
     found = []
     for operation in program.readers(value):
-        if operation.name == "transpose" or _keeps_values(program, operation):
-            flips = tuple(operation.settings.get("permutation", ())) == (1, 0)
+        if operation.kind is Kind.TRANSPOSE or _keeps_values(program, operation):
+            flips = operation.permutation == (1, 0)
             further = _products(program, operation.outputs[0], flipped != flips)
-        elif operation.name == "dot_general":
+        elif operation.kind is Kind.PRODUCT:
             further = _read_product(program, operation, value, flipped)
         else:
             further = None
@@ -128,7 +128,7 @@ def _products(program: Program, value: int, flipped: bool) -> list[tuple[int, Us
 def _read_product(
     program: Program, operation: Operation, weights: int, flipped: bool
 ) -> list[tuple[int, Use]] | None:
-    contracted, batched = operation.settings["dimension_numbers"]
+    contracted, batched = operation.contracted_and_batched
     side = operation.inputs.index(weights)
     source, (result,) = operation.inputs[1 - side], operation.outputs
     if batched[0] or len(contracted[0]) != 1 or source == weights or not _is_real(program, result):
@@ -149,11 +149,11 @@ def _additions(program: Program, value: int) -> set[tuple[int, int]] | None:
         return None
     found = set()
     for operation in program.readers(value):
-        if operation.name in ("reshape", "broadcast_in_dim") or _keeps_values(program, operation):
+        if operation.kind in (Kind.RESHAPE, Kind.BROADCAST) or _keeps_values(program, operation):
             (result,) = operation.outputs
             same_size = math.prod(program.shape(result)) == size
             further = _additions(program, result) if same_size else None
-        elif operation.name == "add":
+        elif operation.kind is Kind.ADD:
             other = operation.inputs[1 - operation.inputs.index(value)]
             wide = program.shape(other)
             alone = len(program.readers(other)) == 1 and other not in program.outputs
@@ -169,10 +169,8 @@ def _additions(program: Program, value: int) -> set[tuple[int, int]] | None:
 
 
 def _keeps_values(program: Program, operation: Operation) -> bool:
-    if operation.name != "convert_element_type":
-        return operation.name == "copy"
-    return _is_real(program, operation.outputs[0])
+    return operation.kind is Kind.CAST and _is_real(program, operation.outputs[0])
 
 
 def _is_real(program: Program, value: int) -> bool:
-    return jnp.issubdtype(program.types[value].dtype, jnp.floating)
+    return program.holds(value, jnp.floating)

@@ -5,13 +5,12 @@ products over a contiguous last axis run fastest. Every other part is an array o
 examples.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 
+from jaxopt_bp._derivatives import Modes, jacobian
 from jaxopt_bp._trees import PyTree, from_real, to_real
 from jaxopt_bp.curvature.structure.layers import Layer
 from jaxopt_bp.curvature.structure.layout import Layout, Part
@@ -31,14 +30,6 @@ class Outer(NamedTuple):
 
 
 type Rows = list[Outer | jax.Array]
-
-
-class Modes(NamedTuple):
-    """How a term can be differentiated, and how many passes may run at once."""
-
-    forward: bool
-    reverse: bool
-    passes: int
 
 
 def expand(part: Outer | jax.Array) -> jax.Array:
@@ -140,7 +131,8 @@ def compute_rows(
             (outputs,), kept = program.run([*leaves, *jax.tree.leaves(example)], taps, sources)
             return whiten(term, outputs), (outputs, dict(zip(sources, kept, strict=True)))
 
-        (of_taps, of_leaves), (outputs, sources) = _jacobian(tapped, point, term.num_outputs, modes)
+        found = jacobian(tapped, point, term.num_outputs, modes, term.repairs)
+        (of_taps, of_leaves), (outputs, sources) = found
         of_leaves = {i: jnp.moveaxis(block, 0, -1) for i, block in of_leaves.items()}
         rows = [
             _outer(part, layers[part.leaf], sources, of_taps, term.num_outputs, dtype)
@@ -150,7 +142,7 @@ def compute_rows(
         ]
         return rows, outputs
 
-    rows, outputs = jax.vmap(one, out_axes=-1, axis_size=count)(examples)
+    rows, outputs = term.map(one, examples, count, -1)
     return jax.tree.map(_settle, rows), outputs
 
 
@@ -173,25 +165,3 @@ def _outer(
         block = jnp.moveaxis(of_taps[use.result], (0, 1 + use.result_axis), (-1, 0))
         sensitivities.append(block.reshape(part.shape[1], -1, num_outputs).astype(dtype))
     return Outer(jnp.concatenate(inputs, 1), jnp.concatenate(sensitivities, 1))
-
-
-def _jacobian(function: Callable, point: PyTree, size: int, modes: Modes) -> tuple[PyTree, Any]:
-    """`jacrev` or `jacfwd`, whichever takes fewer passes, `modes.passes` of them at a time."""
-    if not jax.tree.leaves(point):  # The term reads only parameters that are not trained.
-        return point, function(point)[1]
-    flat, unravel = ravel_pytree(point)
-    forward = not modes.reverse or (modes.forward and flat.size < size)
-    count = flat.size if forward else size
-    if count <= modes.passes:
-        return (jax.jacfwd if forward else jax.jacrev)(function, has_aux=True)(point)
-
-    def in_batches(product: Callable[[jax.Array], PyTree], dtype: Any) -> PyTree:
-        along = lambda index: product(jax.nn.one_hot(index, count, dtype=dtype))
-        return jax.lax.map(along, jnp.arange(count), batch_size=modes.passes)
-
-    if forward:
-        _, linear, extra = jax.linearize(function, point, has_aux=True)
-        columns = in_batches(lambda tangent: linear(unravel(tangent)), flat.dtype)
-        return jax.vmap(unravel, 1)(columns.astype(flat.dtype)), extra
-    outputs, pullback, extra = jax.vjp(function, point, has_aux=True)
-    return in_batches(lambda cotangent: pullback(cotangent)[0], outputs.dtype), extra
