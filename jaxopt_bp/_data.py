@@ -123,7 +123,7 @@ def check_rounding(array: np.ndarray, dtype: Any, where: str) -> None:
         return
     table = np.atleast_1d(array)
     low, high = table.min(0).astype(float), table.max(0).astype(float)
-    if not np.isfinite([low, high]).all():  # Such entries are located by the fit.
+    if not np.isfinite(np.stack([low, high])).all():  # Such entries are located by the fit.
         finite = np.where(np.isfinite(table), table, np.nan)
         low, high = (np.nan_to_num(each.reduce(finite)) for each in (np.fmin, np.fmax))
     size, spread = np.maximum(abs(low), abs(high)), high - low

@@ -357,9 +357,9 @@ def _callback_key(function: types.FunctionType, depth: int = 3) -> Hashable:
     def key(value: Any) -> Hashable:
         if isinstance(value, types.FunctionType) and depth:
             return _callback_key(value, depth - 1)
-        if isinstance(value, jax.tree_util.PyTreeDef) or (type(value) is dict and not value):
-            return value or None
-        return static_key(value)
+        if type(value) is dict and not value:  # JAX's own, of a callback's static arguments.
+            return None
+        return value if isinstance(value, jax.tree_util.PyTreeDef) else static_key(value)
 
     held = [cell.cell_contents for cell in function.__closure__ or ()]
     held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]

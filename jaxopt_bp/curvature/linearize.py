@@ -4,12 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt_bp._trees import PyTree, rounding_unit, scattered_numbers
 from jaxopt_bp.curvature.plan import Plan
 from jaxopt_bp.curvature.problem import Problem
 from jaxopt_bp.curvature.sharding import ONE_DEVICE, Devices
-from jaxopt_bp.curvature.structure.jacobian import Jacobian
+from jaxopt_bp.curvature.structure.jacobian import Jacobian, Joined, joinable
 from jaxopt_bp.curvature.structure.rows import Outer, Rows
 from jaxopt_bp.objectives.term import Term
 
@@ -30,11 +31,12 @@ class LinearModel:
       column_unit: The same for each column of J.
       point: The parameters.
       decay: The objective's weight decay at each coordinate, or None.
-      lengths: How many residuals each term has, on all devices together.
+      jacobians: One for each term, or for a set of small terms.
+      lengths: How many residuals each of `jacobians` has, on all devices together.
       mean_weight: The mean factor on a squared residual.
       loss: The loss at `point`.
       data_loss: The loss without weight decay.
-      residuals: Each term's u.
+      residuals: The u of each.
       gradient: Jᵀu, which leaves out weight decay.
     """
 
@@ -43,17 +45,17 @@ class LinearModel:
         self.layout = layout = problem.layout
         sizes = [term.num_rows * term.num_outputs for term in terms]
         divided = devices.divided or [False] * len(terms)
-        self.lengths = [s * devices.size if d else s for s, d in zip(sizes, divided, strict=True)]
-        weights = sum(t.weight * float(devices.size * s) for t, s in zip(terms, sizes, strict=True))
-        self.mean_weight = jnp.asarray(weights / float(sum(self.lengths)), layout.dtype)
-        self.jacobians = [
+        lengths = [s * devices.size if d else s for s, d in zip(sizes, divided, strict=True)]
+        weights = jnp.stack([term.weight for term in terms]) @ np.array(sizes, layout.dtype)
+        self.mean_weight = jnp.asarray(weights * (devices.size / sum(lengths)), layout.dtype)
+        each = [
             Jacobian(term, layout, layers, term_plan)
             for term, layers, term_plan in zip(terms, layout.layers, plan.terms, strict=True)
         ]
-        full = problem.complete(layout.leaves)
-        rates = {id(leaf): rate for leaf, rate in problem.objective.decays(full)}
-        decay = layout.spread([rates.get(id(x), 0) for x in layout.leaves]) if rates else None
-        point = layout.flatten(layout.leaves)
+        sets = joinable(each)
+        self.jacobians = [Joined([each[i] for i in s]) if len(s) > 1 else each[s[0]] for s in sets]
+        self.lengths = [sum(lengths[i] for i in members) for members in sets]
+        decay, point = problem.decay(), layout.flatten(layout.leaves)
 
         self.residual_unit: Any = 1.0
         self.column_unit: Any = 1.0
@@ -97,11 +99,11 @@ class LinearModel:
 
     def from_step(self, tree: PyTree) -> jax.Array:
         """A change of the parameters, or a point, as a vector."""
-        return self._flatten(tree) * (self.column_unit / self.residual_unit)
+        return self.problem.flatten(tree) * (self.column_unit / self.residual_unit)
 
     def from_gradient(self, tree: PyTree) -> jax.Array:
         """A gradient of the loss, as that of half the loss."""
-        return self._flatten(tree) / self.column_unit / self.residual_unit / 2
+        return self.problem.flatten(tree) / self.column_unit / self.residual_unit / 2
 
     def from_shift(self, shift: Any) -> jax.Array:
         """A term on the diagonal of the user's JᵀJ, as a finite one on that of this model."""
@@ -115,9 +117,6 @@ class LinearModel:
     def to_loss(self, loss: jax.Array) -> jax.Array:
         """A loss of this model, in the user's units."""
         return loss * self.residual_unit * self.residual_unit
-
-    def _flatten(self, tree: PyTree) -> jax.Array:
-        return self.layout.flatten(self.problem.floating_leaves(tree))
 
     def _user_leaves(self, step: jax.Array) -> list[jax.Array]:
         return self.layout.unflatten(step * (self.residual_unit / self.column_unit))

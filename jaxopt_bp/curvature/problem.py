@@ -1,11 +1,12 @@
 """An objective bound to its parameters and data: traced, but not yet evaluated."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxopt_bp._packing import Packing
 from jaxopt_bp._trees import PyTree, is_inexact_array, split_leaves
 from jaxopt_bp.curvature.sharding import ONE_DEVICE, Devices
 from jaxopt_bp.curvature.structure.layout import Layout
@@ -19,7 +20,8 @@ class Problem(NamedTuple):
     Attributes:
       objective: The objective.
       params: The parameters that are trained.
-      complete: Makes the objective's full parameters from their floating leaves.
+      complete: Makes the objective's full parameters from the layout's leaves.
+      packing: How those come from the floating leaves of `params`.
       terms: The objective's groups, on this device's rows.
       layout: The order of the parameters in a vector.
       devices: Where the other rows are.
@@ -28,9 +30,18 @@ class Problem(NamedTuple):
     objective: Objective
     params: PyTree
     complete: Callable[[list[jax.Array]], PyTree]
+    packing: Packing
     terms: list[Term]
     layout: Layout
     devices: Devices
+
+    def flatten(self, tree: PyTree) -> jax.Array:
+        """A tree like `params` as a vector."""
+        return self.layout.flatten(self.packing.pack(self.floating_leaves(tree)))
+
+    def spread(self, numbers: list[Any]) -> jax.Array:
+        """The vector that holds one of `numbers` at every coordinate of each floating leaf."""
+        return self.layout.spread(self.packing.spread(numbers))
 
     def floating_leaves(self, tree: PyTree) -> list[jax.Array]:
         """The leaves of a tree like `params` that stand where it has floating arrays."""
@@ -38,10 +49,25 @@ class Problem(NamedTuple):
         return [leaf for like, leaf in pairs if is_inexact_array(like)]
 
     def tree_of(self, leaves: list[jax.Array], other: Callable = jnp.zeros_like) -> PyTree:
-        """Undoes `floating_leaves`, with `other(leaf)` for the leaves that are not floating."""
-        supply = iter(leaves)
+        """A tree like `params` from the layout's leaves, and `other(leaf)` where none is."""
+        supply = iter(self.packing.unpack(leaves))
         fill = lambda like: next(supply) if is_inexact_array(like) else other(like)
         return jax.tree.map(fill, self.params)
+
+    def decay(self) -> jax.Array | None:
+        """The objective's weight decay at each coordinate, if it has any."""
+        if self.objective.weight_decay is None:
+            return None
+        dtype = self.layout.dtype
+
+        # Its gradient carries each rate back through `complete`, whatever that rearranges.
+        def total(leaves: list[jax.Array]) -> jax.Array:
+            pairs = self.objective.decays(self.complete(leaves))
+            terms = (jnp.asarray(rate, dtype) * jnp.sum(x.real.astype(dtype)) for x, rate in pairs)
+            return sum(terms, jnp.zeros((), dtype))
+
+        zeros = [jnp.zeros(leaf.shape, dtype) for leaf in self.layout.leaves]
+        return self.layout.spread(jax.grad(total)(zeros))
 
 
 def bind(
@@ -56,8 +82,10 @@ def bind(
     leaves, rebuild = split_leaves(params, is_inexact_array)
     if not sum(leaf.size for leaf in leaves):
         raise ValueError("There is nothing to train: params holds no floating-point array.")
-    from_leaves = lambda leaves: complete(rebuild(leaves))
+    packing = Packing.of(leaves)
+    leaves = packing.pack(leaves)
+    from_leaves = lambda leaves: complete(rebuild(packing.unpack(leaves)))
     parts = objective.split(data)
     objective = objective.traced(complete(params), parts, args)
     terms = objective.bind(from_leaves, leaves, parts, args)
-    return Problem(objective, params, from_leaves, terms, Layout(leaves, terms), devices)
+    return Problem(objective, params, from_leaves, packing, terms, Layout(leaves, terms), devices)

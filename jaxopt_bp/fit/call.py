@@ -12,7 +12,9 @@ import optax
 
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._compile import arrays_only
+from jaxopt_bp._contract import Sealed
 from jaxopt_bp._data import as_traced, count_rows
+from jaxopt_bp._packing import packed
 from jaxopt_bp._report import read_report, reports_loss
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.fit.batches import count_batches, key_data
@@ -130,6 +132,8 @@ def fit(
 
     is_traced = is_tracing()
     with contextlib.nullcontext() if is_traced else _mesh_of_parameters(moving):
+        # Any other optimizer may treat each leaf in its own way.
+        moving = packed(moving) if isinstance(method, Sealed) else moving
         method, fresh = initial_state(method, moving, key_data(key))
         state = fresh if state is None else resumed(state, fresh)
         if validation is not None and patience is None:

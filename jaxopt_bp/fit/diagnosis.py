@@ -10,8 +10,10 @@ from jax.tree_util import keystr
 
 from jaxopt_bp._compile import jit_arrays
 from jaxopt_bp._derivatives import find_modes, jacobian
+from jaxopt_bp._packing import unpacked
 from jaxopt_bp._trees import PyTree, is_inexact_array, is_known, ravel_real
 from jaxopt_bp.curvature import bind
+from jaxopt_bp.curvature.problem import Problem
 from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.result import name_coordinates
 from jaxopt_bp.objectives.term import FRUGAL_BYTES, Term
@@ -23,9 +25,9 @@ def locate_non_finite(job: Job, params: PyTree, noun: str) -> str | None:
     """The first cause that it finds at `params`: among them, in the loss, or in a derivative."""
     if not all(map(is_known, jax.tree.leaves((params, job.data, job.args)))):
         return None
-    if found := _first_entry("params", params):
+    if found := _first_entry("params", unpacked(params)):
         return found
-    losses = _row_losses(job, params)
+    losses: Any = jax.device_get(_row_losses(job, params))
     for (residual, name, data, by_row), values in zip(_groups(job, noun), losses, strict=True):
         for row in np.flatnonzero(~np.isfinite(values))[:1]:
             cause = _first_entry(name, data, row if by_row else None)
@@ -36,13 +38,13 @@ def locate_non_finite(job: Job, params: PyTree, noun: str) -> str | None:
             others = f" (and at {count - 1:,} more)" if count > 1 else ""
             guess = "look for a log, root or division out of its domain, or for an overflow"
             return f"the loss{residual} is {_word(values[row])}{place}{others}: {cause or guess}"
-    if not np.isfinite(job.full_loss(params)):
+    if not jnp.isfinite(job.full_loss(params)):
         return f"the loss overflows {losses[0].dtype} as its terms are added; scale them down"
     for (residual, name, data, by_row), places in zip(
         _groups(job, noun), _slopes(job, params), strict=True
     ):
         for row in np.flatnonzero(np.asarray(places) >= 0)[:1]:
-            (parameter,) = name_coordinates(params, np.asarray(places)[row : row + 1])
+            (parameter,) = name_coordinates(unpacked(params), np.asarray(places)[row : row + 1])
             cause = _first_entry(name, data, row if by_row else None)
             return (
                 f"the loss is finite, but the derivative{residual} by {parameter} is not"
@@ -80,22 +82,24 @@ def _groups(job: Job, noun: str) -> list[tuple[str, str, PyTree, bool]]:
     ]
 
 
-def _terms(job: Job, params: PyTree) -> list[Term]:
+def _bind(job: Job, params: PyTree) -> Problem:
     objective: Any = job.objective
-    return bind(objective, params, job.data, job.args, job.loss.complete).terms
+    return bind(objective, params, job.data, job.args, job.loss.complete)
 
 
 @jit_arrays
 def _row_losses(job: Job, params: PyTree) -> list[jax.Array]:
     if job.objective is None:
         return [job.full_loss(params)[None]]
-    return [term.losses(jax.tree.leaves(params), FRUGAL_BYTES) for term in _terms(job, params)]
+    problem = _bind(job, params)
+    return [term.losses(problem.layout.leaves, FRUGAL_BYTES) for term in problem.terms]
 
 
 @jit_arrays
 def _slopes(job: Job, params: PyTree) -> list[jax.Array]:
     """For each row of each group, the first coordinate whose derivative is not finite, or -1."""
-    point, unravel = ravel_real(params)
+    problem = job.objective and _bind(job, params)
+    point, unravel = ravel_real(problem.layout.leaves if problem else params)
 
     def first(function: Any) -> jax.Array:
         vector = lambda point: jnp.ravel(function(unravel(point)))
@@ -105,14 +109,12 @@ def _slopes(job: Job, params: PyTree) -> list[jax.Array]:
         return jnp.where(jnp.any(is_bad), jnp.argmax(is_bad), -1)
 
     def of_term(term: Term) -> jax.Array:
-        one = lambda example: first(lambda params: term.function(jax.tree.leaves(params), example))
+        one = lambda example: first(lambda leaves: term.function(leaves, example))
         if term.rows is None:
             return one(None)[None]
         return jax.lax.map(one, term.rows, batch_size=_ROWS_AT_ONCE if term.is_mappable else None)
 
-    if job.objective is None:
-        return [first(job.full_loss)[None]]
-    return [of_term(term) for term in _terms(job, params)]
+    return [of_term(term) for term in problem.terms] if problem else [first(job.full_loss)[None]]
 
 
 def _first_entry(name: str, tree: PyTree, row: Any = None) -> str | None:

@@ -133,6 +133,7 @@ def _in_network(job: Job, params: PyTree) -> np.ndarray:
     if job.objective is None:
         network = find_network(Program(job.full_loss, params), len(leaves)).leaves
     else:
-        network = bind(job.objective, params, job.data, job.args, job.loss.complete).layout.network
+        layout = bind(job.objective, params, job.data, job.args, job.loss.complete).layout
+        leaves, network = layout.leaves, layout.network
     sizes = [leaf.size * (1 + jnp.iscomplexobj(leaf)) for leaf in leaves]
     return np.repeat([i in network for i in range(len(leaves))], sizes)

@@ -1,6 +1,7 @@
 """Runs a fit in short segments, between which Python shows progress and hears Ctrl-C."""
 
 import contextlib
+import math
 import sys
 import time
 import warnings
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxopt_bp._compile import Mixed
+from jaxopt_bp._packing import unpacked
 from jaxopt_bp._report import read_report, reports_loss
 from jaxopt_bp._trees import PyTree, is_array
 from jaxopt_bp.fit import loop
@@ -176,11 +178,11 @@ class _Fit:
             return False
         info = read_report(run.state.optimizer).info
         if info is not None and not _host(info.finite):
-            return bool(np.isfinite(info.loss))
+            return math.isfinite(_host(info.loss))
         # A minibatch's gradient shows only in the step that it has spoiled.
         is_spoiled = run.batch_loss is not None and _host(run.steps) > 0
         return _host(run.status) == Status.NON_FINITE and (
-            is_spoiled or bool(np.isfinite(run.loss))
+            is_spoiled or math.isfinite(_host(run.loss))
         )
 
     def snapshot(self) -> Snapshot:
@@ -213,8 +215,8 @@ class _Fit:
         place = run.loss.sharding if run.loss.committed else None
         status, history = jax.device_put((np.int32(status), history), place)
         params = Mixed(self._set_aside.complete(run.state.best_params))
-        ending = run.steps, status, run.at_minimum
-        result = FitResult(params, run.best_loss, *ending, history, state, run.without_effect)
+        ending, records = (run.steps, status, run.at_minimum), unpacked((history, state))
+        result = FitResult(params, run.best_loss, *ending, *records, run.without_effect)
         return with_cause(result, cause, self.error)
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_bp._packing import packed_like, unpacked
 from jaxopt_bp._report import all_records, read_report
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.fit.result import FitState
@@ -45,9 +46,9 @@ def resumed(stored: Any, fresh: FitState) -> FitState:
             "a checkpoint into fit(..., max_steps=0).state, which has the right form, or pass "
             "both to bp.upgrade_state."
         )
-    _check_same_kind(stored.params, fresh.params, "other parameters")
-    _check_same_kind(stored.optimizer, fresh.optimizer, "another optimizer")
-    return stored
+    _check_same_kind(stored.params, unpacked(fresh.params), "other parameters")
+    _check_same_kind(stored.optimizer, unpacked(fresh.optimizer), "another optimizer")
+    return packed_like(stored, fresh)
 
 
 def _check_same_kind(stored: PyTree, fresh: PyTree, what: str) -> None:

@@ -96,7 +96,9 @@ def _minibatch_step(job: Job, run: Run) -> Run:
     scores = jax.lax.cond(any_in_batch(due), judged, lambda: _scores(run))
     kept = {"params": run.state.params, "optimizer": run.state.optimizer}
     run = scores._replace(state=scores.state._replace(**kept))
-    return run._replace(status=status_of(job, run, finite=jnp.isfinite(value)))
+    info = read_report(run.state.optimizer).info
+    finite = jnp.isfinite(value + total_size(run.state.params)) & (info is None or info.finite)
+    return run._replace(status=status_of(job, run, finite=finite))
 
 
 def _scores(run: Run) -> Run:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxopt_bp._batching import one_at_a_time
 from jaxopt_bp._compile import Mixed
+from jaxopt_bp._packing import unpacked
 from jaxopt_bp._report import read_report, reports_loss
 from jaxopt_bp.fit import loop
 from jaxopt_bp.fit.implicit import attach_derivatives, without_derivatives
@@ -75,7 +76,7 @@ def fit_traced(
     )
     status = jnp.where(run.status == RUNNING, jnp.int32(Status.MAX_STEPS), run.status)
     params, ending = Mixed(set_aside.complete(held(best))), (run.steps, status, run.at_minimum)
-    return FitResult(params, loss, *ending, history, state, run.without_effect)
+    return FitResult(params, loss, *ending, *unpacked((history, state)), run.without_effect)
 
 
 def _is_faster_alone(job: Job, state: FitState) -> bool:

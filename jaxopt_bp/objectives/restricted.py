@@ -12,6 +12,7 @@ from jaxopt_bp._compile import Mixed, Traced, arrays_only
 from jaxopt_bp._contract import unbound
 from jaxopt_bp._derivatives import find_modes, repairing
 from jaxopt_bp._integers import trace_on_numbers
+from jaxopt_bp._packing import unpacked
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.objectives.leaves import Tracing
 from jaxopt_bp.objectives.mistakes import advising
@@ -34,7 +35,7 @@ class SetAside:
     structure: Any = dataclasses.field(metadata=_STATIC)
 
     def complete(self, params: PyTree) -> PyTree:
-        supply = iter(jax.tree.leaves(params))
+        supply = iter(jax.tree.leaves(unpacked(params)))
         leaves = [next(supply) if leaf is None else leaf for leaf in self.leaves.tree]
         return self.structure.unflatten(leaves)
 

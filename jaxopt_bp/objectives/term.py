@@ -1,7 +1,6 @@
 """One group of an objective: traced for one example, and bound to its data."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -93,7 +92,7 @@ class Term(NamedTuple):
         modes = self.modes(leaves) if self.repairs else None
 
         def one(example: PyTree) -> jax.Array:
-            function = functools.partial(self.function, example=example)
+            function = lambda leaves: self.function(leaves, example)
             outputs = function(leaves) if modes is None else repairing(function, leaves, modes)
             return self.criterion.value(outputs, example)
 
@@ -134,7 +133,7 @@ def trace_group(
         error.add_note(_describe_call(name, data, by_row, args))
         raise
     if classifies:
-        _check_labels(data[1], traced.output_types[1].tree)
+        _check_labels(jax.tree.leaves(data)[-1], traced.output_types[1].tree)
     elif by_row:
         check_columns_read(traced, len(jax.tree.leaves(params)), data, num_rows, how["name"])
     return traced

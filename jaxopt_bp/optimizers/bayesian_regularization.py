@@ -170,9 +170,9 @@ def _step(
     flags: Any,
 ) -> tuple[PyTree, BayesianState]:
     layout, problem = model.layout, model.problem
-    decaying = jnp.ones_like(model.point) if flags is None else layout.spread(flags)
+    decaying = jnp.ones_like(model.point) if flags is None else problem.spread(flags)
     factors = evidence.decay_factors(model, regularization.masked(decaying))
-    rates = jnp.stack(problem.floating_leaves(state.weight_decay))
+    rates = jnp.stack(problem.packing.firsts(problem.floating_leaves(state.weight_decay)))
     decay = model.from_shift(layout.spread(list(rates)) * factors)
     regularization = regularization.with_decay(decay, model.point)
 

@@ -28,6 +28,7 @@ class Regularization(NamedTuple):
       outside: `outside(step)` is the change in the part of it that the loss leaves out.
       free: False at coordinates that an earlier link froze.
       is_outside: Whether that part is there at all.
+      free_leaves: `free`, as a flag for each leaf of the parameters.
     """
 
     curvature: Any
@@ -35,6 +36,7 @@ class Regularization(NamedTuple):
     outside: Any = None
     free: Any = None
     is_outside: Any = False
+    free_leaves: PyTree = None
 
     def shift(self, damping: jax.Array) -> jax.Array:
         return _plus(self.curvature, damping)
@@ -93,8 +95,8 @@ def read_regularization(model: LinearModel, updates: PyTree, grad: PyTree) -> Re
     own = Regularization(decay, None if decay is None else decay * point)
     if grad is None or updates is None:
         return own
-    flags = model.problem.floating_leaves(free_leaves(model.problem.params, updates, grad))
-    free = layout.spread(flags) > 0
+    flags = free_leaves(model.problem.params, updates, grad)
+    free = model.problem.spread(model.problem.floating_leaves(flags)) > 0
     incoming, original = model.from_gradient(updates), model.from_gradient(grad)
     added = jnp.where(free & (incoming != original), incoming - original, 0)
 
@@ -112,6 +114,7 @@ def read_regularization(model: LinearModel, updates: PyTree, grad: PyTree) -> Re
         outside=lambda step: step @ (2 * added + curvature * step),
         free=free,
         is_outside=jnp.any(added != 0),
+        free_leaves=flags,
     )
 
 
@@ -123,10 +126,7 @@ def initial_info(params: PyTree) -> StepInfo:
 
 def unmoved_info(model: LinearModel, regularization: Regularization) -> StepInfo:
     """The findings before any step is tried."""
-    layout, no = model.layout, jnp.array(False)
-    free = [jnp.array(True)] * len(layout.leaves)
-    if regularization.free is not None:
-        free = list(layout.leaf_sums(~regularization.free) == 0)
+    yes, no, free = jnp.array(True), jnp.array(False), regularization.free_leaves
     finite = jnp.isfinite(model.loss) & jnp.isfinite(jnp.sum(regularization.gradient(model)))
     return StepInfo(
         loss=jnp.where(jnp.isnan(model.loss), jnp.inf, reported_loss(model, model.loss)),
@@ -136,7 +136,7 @@ def unmoved_info(model: LinearModel, regularization: Regularization) -> StepInfo
         at_minimum=no,
         finite=finite,
         regularized=jnp.asarray(regularization.is_outside),
-        free=model.problem.tree_of(free, lambda _: jnp.array(True)),
+        free=jax.tree.map(lambda _: yes, model.problem.params) if free is None else free,
     )
 
 

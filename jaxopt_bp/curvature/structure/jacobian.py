@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt_bp._batching import scattered_rows
 from jaxopt_bp._derivatives import Modes
@@ -13,8 +14,12 @@ from jaxopt_bp._trees import PyTree
 from jaxopt_bp.curvature.structure import rows as row_ops
 from jaxopt_bp.curvature.structure.layers import Layer
 from jaxopt_bp.curvature.structure.layout import Layout
-from jaxopt_bp.curvature.structure.rows import Rows
+from jaxopt_bp.curvature.structure.rows import Outer, Rows
+from jaxopt_bp.objectives.criteria import Squares
 from jaxopt_bp.objectives.term import Term
+
+# So many small terms are worth joining, into chunks of up to so many examples.
+_LEAST_JOINED, _JOINED_CHUNK = 4, 2048
 
 
 class TermPlan(NamedTuple):
@@ -65,7 +70,8 @@ class Jacobian:
         values = jax.vmap(term.criterion.value, (1, 0, None))(outputs, term.rows, unit)
         slopes = jax.vmap(jax.grad(term.criterion.value), (1, 0), 1)(outputs, term.rows)
         residuals = jnp.sqrt(term.weight) / 2 * slopes / self._scale / unit
-        return term.weight * jnp.sum(values), residuals.astype(self.layout.dtype)
+        loss = term.weight @ values if term.weight.ndim else term.weight * jnp.sum(values)
+        return loss, residuals.astype(self.layout.dtype)
 
     def vjp(self, residuals: jax.Array) -> jax.Array:
         """Jᵀ·residuals."""
@@ -176,6 +182,47 @@ class Jacobian:
         if size == count:
             return step(0, initial)
         return jax.lax.fori_loop(0, math.ceil(count / size), step, initial)
+
+
+class Joined(Jacobian):
+    """Small terms as one, so that all that follows their rows is compiled once.
+
+    Each example has its term's weight. Without layers, each residual is an example of its own.
+    """
+
+    def __init__(self, members: list[Jacobian]) -> None:
+        first, self._members = members[0], members
+        self._is_plain = not any(isinstance(part, Outer) for part in first.kept or [])
+        self.kept = jax.tree.map(self._join, *(member.kept for member in members))
+        self.outputs = self._join(*(member.outputs for member in members))
+        counts = np.array([member.outputs.size // len(self.outputs) for member in members])
+        weights = jnp.repeat(jnp.stack([member.term.weight for member in members]), counts)
+        self.term = first.term._replace(rows=None, num_rows=len(weights), weight=weights)
+        most = min(sum(member.plan.chunk for member in members), _JOINED_CHUNK)
+        self.num_chunks = math.ceil(len(weights) / most)
+        self.plan = first.plan._replace(chunk=math.ceil(len(weights) / self.num_chunks))
+        self.layout = first.layout
+        self._scale = jax.vmap(self.term.criterion.row_scale, 1, 1)(self.outputs)
+
+    def outputs_at(self, leaves: list[jax.Array]) -> jax.Array:
+        return self._join(*(member.outputs_at(leaves) for member in self._members))
+
+    def _join(self, *arrays: jax.Array) -> jax.Array:
+        fold = lambda x: x.reshape(*x.shape[:-2], 1, x.shape[-2] * x.shape[-1])
+        return jnp.concatenate([fold(x) if self._is_plain else x for x in arrays], -1)
+
+
+def joinable(jacobians: list[Jacobian]) -> list[list[int]]:
+    """The indices of `jacobians`, in sets whose rows are kept and have one form."""
+    sets: dict[Any, list[int]] = {}
+    for index, jacobian in enumerate(jacobians):
+        kept, form = jacobian.kept, index
+        if kept and not jacobian.plan.structured and isinstance(jacobian.term.criterion, Squares):
+            layers = [isinstance(p, Outer) and p.sensitivities.shape[:-1] for p in kept]
+            form = jacobian.outputs.dtype, *layers
+        sets.setdefault(form, []).append(index)
+    apart = lambda members: [members] if len(members) >= _LEAST_JOINED else [[i] for i in members]
+    return sorted(each for members in sets.values() for each in apart(members))
 
 
 def _block(index: Any, size: int, count: int) -> tuple[jax.Array, jax.Array]:

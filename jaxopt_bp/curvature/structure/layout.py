@@ -93,7 +93,7 @@ class Layout:
         return jnp.concatenate([self.arrange(part, real) for part in self.parts])
 
     def spread(self, numbers: Sequence[Any]) -> jax.Array:
-        """The vector that holds one of `numbers` at every coordinate of each leaf."""
+        """The vector that holds one of `numbers`, broadcast, at the coordinates of each leaf."""
         pairs = zip(self.leaves, numbers, strict=True)
         real = [jnp.full_like(to_real(leaf, self.dtype), number) for leaf, number in pairs]
         return jnp.concatenate([self.arrange(part, real) for part in self.parts])
