@@ -11,6 +11,7 @@ import optax
 from jaxopt_bp._compile import Traced, arrays_only, jit_arrays, retraced
 from jaxopt_bp._data import as_traced
 from jaxopt_bp._integers import trace_on_numbers
+from jaxopt_bp._packing import check_leaf_count
 from jaxopt_bp._trees import PyTree, is_array
 
 _FULL_CALL = (
@@ -107,6 +108,7 @@ def _build(
     options = structure.unflatten(leaves)
 
     def init_fn(params: PyTree) -> PyTree:
+        check_leaf_count(params)
         return init(params, **options)
 
     def update_fn(

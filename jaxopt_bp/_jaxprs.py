@@ -4,6 +4,8 @@ import dataclasses
 import enum
 import functools
 import importlib
+import itertools
+import math
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -103,6 +105,8 @@ class Program:
         self.operations: list[Operation] = []
         self.constants: dict[int, Any] = {}
         self._known: dict[Any, tuple[int, ...]] = {}
+        # Values that are a stretch of a vector, in any shape: that vector, and where they begin.
+        self._stretches: dict[int, tuple[int, int]] = {}
         self.inputs = [self._new_value(variable.aval) for variable in traced.invars]
         self.outputs = self._inline(traced, self.inputs)
         self.operations = self._live_operations()
@@ -122,7 +126,7 @@ class Program:
         return getattr(self.types[value], "shape", ())
 
     def size(self, value: int) -> int:
-        return int(np.prod(self.shape(value)))
+        return math.prod(self.shape(value))
 
     def holds(self, value: int, kind: Any) -> bool:
         """Whether `value` is an array of numbers of this kind, such as `jnp.floating`."""
@@ -201,7 +205,7 @@ class Program:
             if equation.primitive.name in _INLINED:
                 outputs = self._inline(equation.params["jaxpr"], inputs)
             else:
-                outputs = self._record(equation, inputs)
+                outputs = self._rejoined(equation, inputs, self._record(equation, inputs))
             names.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
@@ -215,6 +219,29 @@ class Program:
             self.operations.append(Operation(kind, inputs, outputs, equation))
             self._known[key] = outputs
         return self._known[key]
+
+    def _rejoined(
+        self, equation: Any, inputs: Sequence[int], outputs: Sequence[int]
+    ) -> Sequence[int]:
+        """Reads a vector in place of its joined pieces, of which XLA would compile each."""
+        kind, settings = _kind(equation), equation.params
+        if equation.primitive.name == "split" and len(self.shape(inputs[0])) == 1:
+            starts = itertools.accumulate(map(self.size, outputs), initial=0)
+            self._stretches |= {v: (inputs[0], i) for v, i in zip(outputs, starts, strict=False)}
+        is_turned = settings.get("dimensions") and equation.primitive.name == "reshape"
+        is_across = settings.get("axis") or settings.get("dimension")
+        if kind not in (Kind.RESHAPE, Kind.BROADCAST, Kind.JOIN) or is_turned or is_across:
+            return outputs
+        source, start = self._stretches.get(inputs[0], (-1, 0))
+        *starts, end = itertools.accumulate(map(self.size, inputs), initial=start)
+        is_stretch = [*map(self._stretches.get, inputs)] == [(source, each) for each in starts]
+        if not is_stretch or end - start != self.size(outputs[0]):
+            return outputs
+        if len(inputs) > 1:
+            read = lambda vector: vector[start:end].reshape(self.shape(outputs[0]))
+            outputs = self._inline(jax.make_jaxpr(read)(self.types[source]), [source])
+        self._stretches[outputs[0]] = source, start
+        return outputs
 
     def _live_operations(self) -> list[Operation]:
         needed, live = set(self.outputs), []

@@ -14,6 +14,7 @@ from jaxopt_bp._trees import PyTree, is_known, mesh_of
 
 # Fewer leaves in a row than this are left alone.
 _LEAST_RUN = 33
+_MOST_LEAVES = 4096
 
 
 class Packing(NamedTuple):
@@ -92,6 +93,14 @@ class Packed:
     pieces: list[Any]
     packing: Packing = dataclasses.field(metadata={"static": True})
     structure: Any = dataclasses.field(metadata={"static": True})
+
+
+def check_leaf_count(params: PyTree) -> None:
+    if (count := len(jax.tree.leaves(params))) > _MOST_LEAVES:
+        raise ValueError(
+            f"params has {count:,} leaves, and more than {_MOST_LEAVES:,} would take many minutes "
+            "to compile. Stack those of one shape into an array, with jnp.stack, and index that."
+        )
 
 
 def packed(params: PyTree) -> PyTree:

@@ -10,7 +10,7 @@ from jaxopt_bp._trees import PyTree, rounding_unit, scattered_numbers
 from jaxopt_bp.curvature.plan import Plan
 from jaxopt_bp.curvature.problem import Problem
 from jaxopt_bp.curvature.sharding import ONE_DEVICE, Devices
-from jaxopt_bp.curvature.structure.jacobian import Jacobian, Joined, joinable
+from jaxopt_bp.curvature.structure.jacobian import Jacobian, make_jacobians
 from jaxopt_bp.curvature.structure.rows import Outer, Rows
 from jaxopt_bp.objectives.term import Term
 
@@ -48,13 +48,9 @@ class LinearModel:
         lengths = [s * devices.size if d else s for s, d in zip(sizes, divided, strict=True)]
         weights = jnp.stack([term.weight for term in terms]) @ np.array(sizes, layout.dtype)
         self.mean_weight = jnp.asarray(weights * (devices.size / sum(lengths)), layout.dtype)
-        each = [
-            Jacobian(term, layout, layers, term_plan)
-            for term, layers, term_plan in zip(terms, layout.layers, plan.terms, strict=True)
-        ]
-        sets = joinable(each)
-        self.jacobians = [Joined([each[i] for i in s]) if len(s) > 1 else each[s[0]] for s in sets]
-        self.lengths = [sum(lengths[i] for i in members) for members in sets]
+        found = make_jacobians(list(zip(terms, layout.layers, plan.terms, strict=True)), layout)
+        self.jacobians = [jacobian for jacobian, _ in found]
+        self.lengths = [sum(lengths[i] for i in indices) for _, indices in found]
         decay, point = problem.decay(), layout.flatten(layout.leaves)
 
         self.residual_unit: Any = 1.0

@@ -135,7 +135,7 @@ def fit(
         # Any other optimizer may treat each leaf in its own way.
         moving = packed(moving) if isinstance(method, Sealed) else moving
         method, fresh = initial_state(method, moving, key_data(key))
-        state = fresh if state is None else resumed(state, fresh)
+        is_resumed, state = state is not None, fresh if state is None else resumed(state, fresh)
         if validation is not None and patience is None:
             patience = 10 if reports_loss(state.optimizer) or num_batches > 1 else 100
         job = Job(
@@ -148,7 +148,9 @@ def fit(
             record_params=bool(record_params),
         )
         if is_traced:
-            return fit_traced(job, method, state, set_aside, max_steps, bool(assume_stationary))
+            return fit_traced(
+                job, method, state, set_aside, max_steps, is_resumed, bool(assume_stationary)
+            )
         watch = Watch(progress, callback, callback_every)
         return fit_in_segments(job, method, state, set_aside, max_steps, watch)
 

@@ -11,6 +11,7 @@ from jax.tree_util import keystr
 
 from jaxopt_bp._compile import Mixed
 from jaxopt_bp._data import as_array
+from jaxopt_bp._packing import check_leaf_count
 from jaxopt_bp._trees import PyTree, is_array, is_inexact_array, working_dtype
 from jaxopt_bp.objectives.leaves import (
     Tracing,
@@ -28,6 +29,7 @@ def split_parameters(
     params: PyTree, trainable: PyTree, trace: Tracing | None = None
 ) -> tuple[PyTree, SetAside]:
     """The trainable tree with None elsewhere, and the rest. `trace` shows how the loss uses it."""
+    check_leaf_count(params)
     _check_untied(params)
     params = _numbers_as_arrays(params)
     leaves, structure = jax.tree.flatten(params)

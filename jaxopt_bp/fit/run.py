@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from jaxopt_bp._batching import any_in_batch
 from jaxopt_bp._compile import jit_arrays, retraced
 from jaxopt_bp._contract import Sealed
 from jaxopt_bp._report import read_report, reports_loss
-from jaxopt_bp._trees import PyTree, rounding_unit, working_dtype
+from jaxopt_bp._trees import PyTree, is_known, rounding_unit, working_dtype
 from jaxopt_bp.fit import states
 from jaxopt_bp.fit.job import Job, with_slow_weights
 from jaxopt_bp.fit.minimum import no_names
@@ -73,9 +73,20 @@ def _begin(optimizer: optax.GradientTransformation, params: PyTree, key: Any) ->
 _begin_cached, _begin_afresh = jit_arrays(_begin), retraced(_begin)
 
 
-@jit_arrays
-def start(job: Job, state: FitState) -> tuple[Run, History]:
+def start(job: Job, state: FitState, is_resumed: bool) -> tuple[Run, History]:
     """Evaluates the last and the best point afresh, since data and weights may be new."""
+    # One program serves both points, so that the loss compiles once. A new fit has only one.
+    scores = np.zeros(2)
+    if is_resumed:
+        run, _ = _start(job, state._replace(params=state.best_params), scores)
+        both = [run.loss, run.loss if run.validation is None else run.validation]
+        scores = np.array(both, float) if is_known(run.loss) else jnp.array(both, float)
+    return _start(job, state, scores)
+
+
+@jit_arrays
+def _start(job: Job, state: FitState, best: jax.Array) -> tuple[Run, History]:
+    """`best` has the loss and the validation loss of the best point, if a step has been taken."""
     params, grad, finite = state.params, None, True
     if job.objective is None:
         with advising():
@@ -89,11 +100,10 @@ def start(job: Job, state: FitState) -> tuple[Run, History]:
         loss, grad = value_and_grad(job.full_loss, params)
         finite = jnp.isfinite(total_size(grad))
     validation = job.validation_loss(params)
-    best_loss, best_validation = jax.lax.cond(
-        any_in_batch(state.step > 0),
-        lambda: (job.full_loss(state.best_params), job.validation_loss(state.best_params)),
-        lambda: (loss, validation),
+    pick = lambda i, own: (
+        own if own is None else jnp.where(state.step > 0, best[i], own).astype(own.dtype)
     )
+    best_loss, best_validation = pick(0, loss), pick(1, validation)
     run = Run(
         state=_rescore(job, state, _score(state, best_loss, best_validation)),
         loss=loss,

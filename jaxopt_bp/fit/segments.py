@@ -100,10 +100,11 @@ class _Fit:
         self._capacity = int(np.clip(_MOST_NUMBERS // (1 + recorded), 1, _MOST_STEPS))
         self._longest, self.error = self._capacity, None
 
-        run, first = start(job, state)
+        is_resumed = _host(state.step) > 0
+        run, first = start(job, state, is_resumed)
         if self._needs_repairs(run):
             self._job = job.with_repairs()
-            run, first = start(self._job, state)
+            run, first = start(self._job, state, is_resumed)
         is_finite = run.validation is None or np.isfinite(run.validation)
         if not is_finite and _host(run.status) != Status.NON_FINITE:
             loss, data = job.validation  # pyright: ignore[reportGeneralTypeIssues]
@@ -170,7 +171,7 @@ class _Fit:
 
     def _nearby(self, run: Run) -> Iterator[Run]:
         for share in np.float32([1e-3, 0.1, -0.1]):
-            yield start(self._job, nudged(run, share))[0]
+            yield start(self._job, nudged(run, share), False)[0]
 
     def _needs_repairs(self, run: Run) -> bool:
         """Whether it met a derivative that is not finite. Few fits do, so few compile for that."""

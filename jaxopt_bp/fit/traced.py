@@ -40,6 +40,7 @@ def fit_traced(
     state: FitState,
     set_aside: SetAside,
     max_steps: int,
+    is_resumed: bool,
     assume_stationary: bool,
 ) -> FitResult:
     start_params, is_least_squares = state.params, read_report(state.optimizer).info is not None
@@ -47,7 +48,7 @@ def fit_traced(
         job = job.with_repairs()
 
     def whole() -> tuple[Run, History, FitState]:
-        run, first = start(job, state)
+        run, first = start(job, state, is_resumed)
         _check_history_size(first, max_steps)
         run, history = loop.run_whole(with_optimizer(job, optimizer, run), run, max_steps)
         if job.num_batches == 1:

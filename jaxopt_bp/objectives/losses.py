@@ -13,6 +13,8 @@ from jaxopt_bp.objectives.criteria import ROBUST_KINDS, Criterion, CrossEntropy,
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.term import Group
 
+_MOST_GROUPS = 256
+
 type Functions = Callable[..., PyTree] | Mapping[str, Callable[..., PyTree]]
 
 
@@ -126,6 +128,12 @@ def _objective(
     named: Mapping[Any, Any] = functions if isinstance(functions, Mapping) else {None: functions}
     if not named or not all(map(callable, named.values())):
         raise TypeError(f"Expected a function, or a dict of functions, not {functions!r}.")
+    if len(named) > _MOST_GROUPS:
+        raise ValueError(
+            f"{len(named):,} groups are more than the {_MOST_GROUPS} that an objective takes: "
+            "each is compiled by itself. Stack their rows in one group, with a column that "
+            "indexes each row's own parameters or weight."
+        )
     if not isinstance(per_example, Mapping):
         per_example = dict.fromkeys(named, per_example)
     if unknown := [name for name in per_example if name not in named]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -56,6 +56,7 @@ class Term(NamedTuple):
       program: What `function` computes.
       is_mappable: It can be under `jax.vmap`, which some callbacks cannot.
       repairs: Finite differences stand in for its derivatives where those are not finite.
+      code: Equal for terms that differ in their rows and weights alone, or else None.
     """
 
     function: Callable[[list[jax.Array], PyTree], jax.Array]
@@ -66,6 +67,7 @@ class Term(NamedTuple):
     weight: jax.Array
     is_mappable: bool
     repairs: bool
+    code: Hashable
 
     @property
     def num_outputs(self) -> int:
@@ -163,7 +165,13 @@ def bind_group(
     is_mappable = rows is None or not program.contains(Kind.UNKNOWN)
     is_mappable = is_mappable or can_trace(jax.vmap(function, (None, 0)), leaves, rows)
     weight = jnp.ones((), program.types[program.outputs[0]].dtype)
-    return Term(function, program, criterion, rows, num_rows, weight, is_mappable, repairs)
+    captured, code = jax.tree.flatten(traced)
+    code = (
+        None
+        if captured or rows is None
+        else (code, jax.tree.structure(rows), *jax.tree.leaves(example))
+    )
+    return Term(function, program, criterion, rows, num_rows, weight, is_mappable, repairs, code)
 
 
 def _name(group: Group, criterion: Criterion) -> str:

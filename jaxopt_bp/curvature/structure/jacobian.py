@@ -12,9 +12,9 @@ from jaxopt_bp._batching import scattered_rows
 from jaxopt_bp._derivatives import Modes
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.curvature.structure import rows as row_ops
-from jaxopt_bp.curvature.structure.layers import Layer
+from jaxopt_bp.curvature.structure.layers import Layer, num_vectors
 from jaxopt_bp.curvature.structure.layout import Layout
-from jaxopt_bp.curvature.structure.rows import Outer, Rows
+from jaxopt_bp.curvature.structure.rows import Rows
 from jaxopt_bp.objectives.criteria import Squares
 from jaxopt_bp.objectives.term import Term
 
@@ -40,6 +40,9 @@ class TermPlan(NamedTuple):
     block: int
     structured: bool
     modes: Modes
+
+
+type Member = tuple[Term, dict[int, Layer], TermPlan]
 
 
 class Jacobian:
@@ -135,20 +138,18 @@ class Jacobian:
         return jax.lax.fori_loop(jnp.int32(0), stop, add, zero)
 
     def _rows(self, examples: PyTree, count: int) -> tuple[Rows, jax.Array]:
-        modes = self.plan.modes
-        return row_ops.compute_rows(self.term, self.layout, self._layers, modes, examples, count)
+        how = self.term, self.layout, self._layers, self.plan.modes
+        rows, outputs = row_ops.compute_rows(*how, examples, count)
+        return row_ops.settled(rows), outputs
 
     def outputs_at(self, leaves: list[jax.Array]) -> jax.Array:
         term = self.term
 
-        def of(examples: PyTree, count: int) -> jax.Array:
-            return term.map(lambda example: term.outputs(leaves, example), examples, count, 1)
-
         if self.plan.keep_rows or self.plan.block == term.num_rows:
-            return of(term.rows, term.num_rows)
+            return _outputs(term, leaves, term.rows, term.num_rows)
 
         def write(outputs: jax.Array, start: Any, fresh: jax.Array) -> jax.Array:
-            block = of(self._examples(start), len(fresh))
+            block = _outputs(term, leaves, self._examples(start), len(fresh))
             return jax.lax.dynamic_update_slice_in_dim(outputs, block, start, 1)
 
         shape = term.num_outputs, term.num_rows
@@ -190,39 +191,66 @@ class Joined(Jacobian):
     Each example has its term's weight. Without layers, each residual is an example of its own.
     """
 
-    def __init__(self, members: list[Jacobian]) -> None:
-        first, self._members = members[0], members
-        self._is_plain = not any(isinstance(part, Outer) for part in first.kept or [])
-        self.kept = jax.tree.map(self._join, *(member.kept for member in members))
-        self.outputs = self._join(*(member.outputs for member in members))
-        counts = np.array([member.outputs.size // len(self.outputs) for member in members])
-        weights = jnp.repeat(jnp.stack([member.term.weight for member in members]), counts)
-        self.term = first.term._replace(rows=None, num_rows=len(weights), weight=weights)
-        most = min(sum(member.plan.chunk for member in members), _JOINED_CHUNK)
+    def __init__(self, members: list[Member], layout: Layout) -> None:
+        self.layout, self._is_plain = layout, not members[0][1]
+        terms = [term for term, _, _ in members]
+        alike: dict[Any, list[int]] = {}
+        for index, term in enumerate(terms):
+            alike.setdefault(term.code or index, []).append(index)
+        self._terms, found, order = [], [], []
+        for indices in alike.values():
+            _, layers, plan = members[indices[0]]
+            self._terms.append(term := _stacked([terms[i] for i in indices]))
+            found.append(
+                row_ops.compute_rows(term, layout, layers, plan.modes, term.rows, term.num_rows)
+            )
+            order += indices * (term.num_outputs if self._is_plain else 1)
+        rows, self.outputs = jax.tree.map(self._join, *found)
+        owners = np.repeat(order, [terms[i].num_rows for i in order])
+        weights = jnp.stack([term.weight for term in terms])[owners]
+        self.kept = row_ops.settled(
+            row_ops.scale_rows(rows, jnp.sqrt(weights).astype(layout.dtype))
+        )
+        self.term = self._terms[0]._replace(rows=None, num_rows=len(weights), weight=weights)
+        most = min(sum(plan.chunk for _, _, plan in members), _JOINED_CHUNK)
         self.num_chunks = math.ceil(len(weights) / most)
-        self.plan = first.plan._replace(chunk=math.ceil(len(weights) / self.num_chunks))
-        self.layout = first.layout
+        self.plan = members[0][2]._replace(chunk=math.ceil(len(weights) / self.num_chunks))
         self._scale = jax.vmap(self.term.criterion.row_scale, 1, 1)(self.outputs)
 
     def outputs_at(self, leaves: list[jax.Array]) -> jax.Array:
-        return self._join(*(member.outputs_at(leaves) for member in self._members))
+        return self._join(
+            *(_outputs(term, leaves, term.rows, term.num_rows) for term in self._terms)
+        )
 
     def _join(self, *arrays: jax.Array) -> jax.Array:
         fold = lambda x: x.reshape(*x.shape[:-2], 1, x.shape[-2] * x.shape[-1])
         return jnp.concatenate([fold(x) if self._is_plain else x for x in arrays], -1)
 
 
-def joinable(jacobians: list[Jacobian]) -> list[list[int]]:
-    """The indices of `jacobians`, in sets whose rows are kept and have one form."""
+def make_jacobians(members: list[Member], layout: Layout) -> list[tuple[Jacobian, list[int]]]:
+    """A Jacobian for each term or set of like terms, with the indices of those."""
     sets: dict[Any, list[int]] = {}
-    for index, jacobian in enumerate(jacobians):
-        kept, form = jacobian.kept, index
-        if kept and not jacobian.plan.structured and isinstance(jacobian.term.criterion, Squares):
-            layers = [isinstance(p, Outer) and p.sensitivities.shape[:-1] for p in kept]
-            form = jacobian.outputs.dtype, *layers
-        sets.setdefault(form, []).append(index)
-    apart = lambda members: [members] if len(members) >= _LEAST_JOINED else [[i] for i in members]
-    return sorted(each for members in sets.values() for each in apart(members))
+    for index, (term, layers, plan) in enumerate(members):
+        uses = tuple((leaf, num_vectors(term.program, layer)) for leaf, layer in layers.items())
+        is_small = plan.keep_rows and not plan.structured and isinstance(term.criterion, Squares)
+        form = term.weight.dtype, uses, uses and term.num_outputs
+        sets.setdefault(form if is_small else index, []).append(index)
+    joined = [indices for indices in sets.values() if len(indices) >= _LEAST_JOINED]
+    alone = sorted(set(range(len(members))).difference(*joined))
+    return [(Jacobian(members[i][0], layout, *members[i][1:]), [i]) for i in alone] + [
+        (Joined([members[i] for i in indices], layout), indices) for indices in joined
+    ]
+
+
+def _stacked(terms: list[Term]) -> Term:
+    """Terms of one code as a single one, with no weight."""
+    rows = jax.tree.map(lambda *columns: jnp.concatenate(columns), *(term.rows for term in terms))
+    count, weight = sum(term.num_rows for term in terms), jnp.ones_like(terms[0].weight)
+    return terms[0]._replace(rows=rows, num_rows=count, weight=weight)
+
+
+def _outputs(term: Term, leaves: list[jax.Array], examples: PyTree, count: int) -> jax.Array:
+    return term.map(lambda example: term.outputs(leaves, example), examples, count, 1)
 
 
 def _block(index: Any, size: int, count: int) -> tuple[jax.Array, jax.Array]:

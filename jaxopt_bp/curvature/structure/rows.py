@@ -142,13 +142,13 @@ def compute_rows(
         ]
         return rows, outputs
 
-    rows, outputs = term.map(one, examples, count, -1)
-    return jax.tree.map(_settle, rows), outputs
+    return term.map(one, examples, count, -1)
 
 
-def _settle(factor: jax.Array) -> jax.Array:
-    """Has XLA transpose a factor once, and not again inside each of its consumers."""
-    return jax.lax.optimization_barrier(jax.lax.collapse(factor, 0, -1)).reshape(factor.shape)
+def settled(rows: Rows) -> Rows:
+    """Has XLA transpose each factor once, and not again inside each of its consumers."""
+    settle = lambda x: jax.lax.optimization_barrier(jax.lax.collapse(x, 0, -1)).reshape(x.shape)
+    return jax.tree.map(settle, rows)
 
 
 def _outer(
