@@ -56,6 +56,7 @@ class Kind(enum.Enum):
 _KINDS = {name: kind for kind in Kind for name in kind.value.split()}
 # Calls that mean the same when their body is written out in place.
 _INLINED = ("jit", "remat2")
+_LEAST_PIECES = 16
 # Stands for the derivative of a `custom_vjp`, and can only be transposed.
 _REVERSE_ONLY = ("custom_lin", "call_hi_primitive_linearized")
 
@@ -67,6 +68,11 @@ class Operation(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     equation: Any
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for operations that do the same to their inputs."""
+        return _equation_key(self.equation, _RULE_DEPTH)
 
     @property
     def exponent(self) -> int:
@@ -104,6 +110,7 @@ class Program:
         self.types: list[Any] = []
         self.operations: list[Operation] = []
         self.constants: dict[int, Any] = {}
+        self._constant_keys: dict[int, Hashable] = {}
         self._known: dict[Any, tuple[int, ...]] = {}
         # Values that are a stretch of a vector, in any shape: that vector, and where they begin.
         self._stretches: dict[int, tuple[int, int]] = {}
@@ -116,11 +123,23 @@ class Program:
     ) -> tuple[list[Any], list[Any]]:
         """Returns the outputs and the values in `keep`, adding `taps[v]` to each value `v`."""
         values = self.constants | dict(zip(self.inputs, arguments, strict=True))
-        for operation in self.operations:
+        values = self.evaluate(self.operations, values, taps)
+        return [values[value] for value in self.outputs], [values[value] for value in keep]
+
+    @staticmethod
+    def evaluate(
+        operations: Iterable[Operation], values: dict[int, Any], taps: dict[int, Any] | None = None
+    ) -> dict[int, Any]:
+        """Adds the results of `operations` to `values`."""
+        for operation in operations:
             results = _evaluate(operation.equation, *(values[value] for value in operation.inputs))
             for value, result in zip(operation.outputs, results, strict=True):
                 values[value] = result + taps[value] if taps and value in taps else result
-        return [values[value] for value in self.outputs], [values[value] for value in keep]
+        return values
+
+    def constant_key(self, value: int) -> Hashable:
+        """Equal for the same constant in another program."""
+        return self._constant_keys[value]
 
     def shape(self, value: int) -> tuple[int, ...]:
         return getattr(self.types[value], "shape", ())
@@ -188,12 +207,13 @@ class Program:
         if key not in self._known:
             self._known[key] = (self._new_value(aval),)
             self.constants[self._known[key][0]] = constant
+            self._constant_keys[self._known[key][0]] = key
         return self._known[key][0]
 
     def _inline(self, jaxpr: Any, arguments: Sequence[int]) -> list[int]:
         names = dict(zip(jaxpr.invars, arguments, strict=True))
         for variable, constant in zip(jaxpr.constvars, jaxpr.consts, strict=True):
-            names[variable] = self._constant(constant, variable.aval, id(constant))
+            names[variable] = self._constant(constant, variable.aval, Identity(constant))
 
         def read(atom: Any) -> int:
             if isinstance(atom, _core().Literal):
@@ -224,23 +244,30 @@ class Program:
         self, equation: Any, inputs: Sequence[int], outputs: Sequence[int]
     ) -> Sequence[int]:
         """Reads a vector in place of its joined pieces, of which XLA would compile each."""
-        kind, settings = _kind(equation), equation.params
-        if equation.primitive.name == "split" and len(self.shape(inputs[0])) == 1:
-            starts = itertools.accumulate(map(self.size, outputs), initial=0)
-            self._stretches |= {v: (inputs[0], i) for v, i in zip(outputs, starts, strict=False)}
-        is_turned = settings.get("dimensions") and equation.primitive.name == "reshape"
+        kind, name, settings = _kind(equation), equation.primitive.name, equation.params
+        stretches = self._stretches
+        if name in ("split", "slice") and len(self.shape(inputs[0])) == 1:
+            source, start = stretches.get(inputs[0], (inputs[0], 0))
+            start += settings.get("start_indices", [0])[0]
+            starts = itertools.accumulate(map(self.size, outputs), initial=start)
+            if not settings.get("strides"):
+                stretches |= {v: (source, i) for v, i in zip(outputs, starts, strict=False)}
+        is_turned = name == "reshape" and settings["dimensions"]
         is_across = settings.get("axis") or settings.get("dimension")
         if kind not in (Kind.RESHAPE, Kind.BROADCAST, Kind.JOIN) or is_turned or is_across:
             return outputs
-        source, start = self._stretches.get(inputs[0], (-1, 0))
-        *starts, end = itertools.accumulate(map(self.size, inputs), initial=start)
-        is_stretch = [*map(self._stretches.get, inputs)] == [(source, each) for each in starts]
-        if not is_stretch or end - start != self.size(outputs[0]):
+        sources = {stretches.get(value, [None])[0] for value in inputs}
+        if sources == {None} or len(sources) > 1:
             return outputs
-        if len(inputs) > 1:
-            read = lambda vector: vector[start:end].reshape(self.shape(outputs[0]))
+        source, first = stretches[inputs[0]]
+        places = np.concatenate([stretches[v][1] + np.arange(self.size(v)) for v in inputs])
+        is_stretch = np.array_equal(places, first + np.arange(self.size(outputs[0])))
+        if len(inputs) >= _LEAST_PIECES:
+            index = slice(first, first + len(places)) if is_stretch else places
+            read = lambda vector: vector[index].reshape(self.shape(outputs[0]))
             outputs = self._inline(jax.make_jaxpr(read)(self.types[source]), [source])
-        self._stretches[outputs[0]] = source, start
+        if is_stretch:
+            stretches[outputs[0]] = source, first
         return outputs
 
     def _live_operations(self) -> list[Operation]:
@@ -308,10 +335,13 @@ def _jaxpr_key(jaxpr: Any, depth: int) -> Hashable:
     read = lambda atoms: tuple(_literal_key(a) if type(a) is literal else names[a] for a in atoms)
     keys: list[Hashable] = [tuple(v.aval for v in inputs), _setting_key(jaxpr.consts, depth)]
     for equation in jaxpr.eqns:
-        operation = equation.primitive, equation.ctx, _settings_key(equation, depth)
-        keys.append((*operation, read(equation.invars)))
+        keys.append((_equation_key(equation, depth), read(equation.invars)))
         names.update({v: (len(keys), place) for place, v in enumerate(equation.outvars)})
     return *keys, read(jaxpr.outvars)
+
+
+def _equation_key(equation: Any, depth: int) -> Hashable:
+    return equation.primitive, equation.ctx, _settings_key(equation, depth)
 
 
 def _settings_key(equation: Any, depth: int) -> Hashable:
@@ -388,7 +418,7 @@ def _callback_key(function: types.FunctionType, depth: int = 3) -> Hashable:
             return None
         return value if isinstance(value, jax.tree_util.PyTreeDef) else static_key(value)
 
-    held = [cell.cell_contents for cell in function.__closure__ or ()]
+    held = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
     held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     return function.__code__, Identity(function.__globals__), *map(key, held)
 

@@ -46,7 +46,9 @@ class LinearModel:
         sizes = [term.num_rows * term.num_outputs for term in terms]
         divided = devices.divided or [False] * len(terms)
         lengths = [s * devices.size if d else s for s, d in zip(sizes, divided, strict=True)]
-        weights = jnp.stack([term.weight for term in terms]) @ np.array(sizes, layout.dtype)
+        weights = jnp.stack([jnp.mean(term.weight) for term in terms]) @ np.array(
+            sizes, layout.dtype
+        )
         self.mean_weight = jnp.asarray(weights * (devices.size / sum(lengths)), layout.dtype)
         found = make_jacobians(list(zip(terms, layout.layers, plan.terms, strict=True)), layout)
         self.jacobians = [jacobian for jacobian, _ in found]

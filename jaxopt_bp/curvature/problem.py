@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_bp._packing import Packing
-from jaxopt_bp._trees import PyTree, is_inexact_array, split_leaves
+from jaxopt_bp._trees import PyTree, is_inexact_array, mesh_of, split_leaves
 from jaxopt_bp.curvature.sharding import ONE_DEVICE, Devices
 from jaxopt_bp.curvature.structure.layout import Layout
+from jaxopt_bp.curvature.structure.stacking import stack_like_terms
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.term import Term
 
@@ -22,7 +23,7 @@ class Problem(NamedTuple):
       params: The parameters that are trained.
       complete: Makes the objective's full parameters from the layout's leaves.
       packing: How those come from the floating leaves of `params`.
-      terms: The objective's groups, on this device's rows.
+      terms: The objective's groups, those that are alike as one, on this device's rows.
       layout: The order of the parameters in a vector.
       devices: Where the other rows are.
     """
@@ -88,4 +89,6 @@ def bind(
     parts = objective.split(data)
     objective = objective.traced(complete(params), parts, args)
     terms = objective.bind(from_leaves, leaves, parts, args)
+    if not devices.axes and mesh_of((leaves, parts)) is None:
+        terms = stack_like_terms(terms, leaves)
     return Problem(objective, params, from_leaves, packing, terms, Layout(leaves, terms), devices)

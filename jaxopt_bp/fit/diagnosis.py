@@ -12,8 +12,6 @@ from jaxopt_bp._compile import jit_arrays
 from jaxopt_bp._derivatives import find_modes, jacobian
 from jaxopt_bp._packing import unpacked
 from jaxopt_bp._trees import PyTree, is_inexact_array, is_known, ravel_real
-from jaxopt_bp.curvature import bind
-from jaxopt_bp.curvature.problem import Problem
 from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.result import name_coordinates
 from jaxopt_bp.objectives.term import FRUGAL_BYTES, Term
@@ -82,24 +80,24 @@ def _groups(job: Job, noun: str) -> list[tuple[str, str, PyTree, bool]]:
     ]
 
 
-def _bind(job: Job, params: PyTree) -> Problem:
+def _terms(job: Job, params: PyTree) -> list[Term]:
     objective: Any = job.objective
-    return bind(objective, params, job.data, job.args, job.loss.complete)
+    leaves, structure = jax.tree.flatten(params)
+    rebuild = lambda leaves: job.loss.complete(structure.unflatten(leaves))
+    return objective.bind(rebuild, leaves, objective.split(job.data), job.args)
 
 
 @jit_arrays
 def _row_losses(job: Job, params: PyTree) -> list[jax.Array]:
     if job.objective is None:
         return [job.full_loss(params)[None]]
-    problem = _bind(job, params)
-    return [term.losses(problem.layout.leaves, FRUGAL_BYTES) for term in problem.terms]
+    return [term.losses(jax.tree.leaves(params), FRUGAL_BYTES) for term in _terms(job, params)]
 
 
 @jit_arrays
 def _slopes(job: Job, params: PyTree) -> list[jax.Array]:
     """For each row of each group, the first coordinate whose derivative is not finite, or -1."""
-    problem = job.objective and _bind(job, params)
-    point, unravel = ravel_real(problem.layout.leaves if problem else params)
+    point, unravel = ravel_real(params)
 
     def first(function: Any) -> jax.Array:
         vector = lambda point: jnp.ravel(function(unravel(point)))
@@ -109,12 +107,14 @@ def _slopes(job: Job, params: PyTree) -> list[jax.Array]:
         return jnp.where(jnp.any(is_bad), jnp.argmax(is_bad), -1)
 
     def of_term(term: Term) -> jax.Array:
-        one = lambda example: first(lambda leaves: term.function(leaves, example))
+        one = lambda example: first(lambda params: term.function(jax.tree.leaves(params), example))
         if term.rows is None:
             return one(None)[None]
         return jax.lax.map(one, term.rows, batch_size=_ROWS_AT_ONCE if term.is_mappable else None)
 
-    return [of_term(term) for term in problem.terms] if problem else [first(job.full_loss)[None]]
+    if job.objective is None:
+        return [first(job.full_loss)[None]]
+    return [of_term(term) for term in _terms(job, params)]
 
 
 def _first_entry(name: str, tree: PyTree, row: Any = None) -> str | None:

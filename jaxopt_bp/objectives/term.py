@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +18,8 @@ from jaxopt_bp._trees import PyTree, is_known, mesh_of, static_key, to_real, wor
 from jaxopt_bp.objectives.criteria import Criterion, CrossEntropy
 from jaxopt_bp.objectives.mistakes import advising, check_columns_read, check_residual
 
-# Long data is summed in blocks of at most so many rows, which stay in a CPU's cache.
-_BLOCK_ROWS = 2**14
+# Long data is summed in blocks of at most this size, so that even its gradient needs little room.
+_BLOCK_ROWS, _BLOCK_BYTES = 2**14, 2**26
 # Bytes, by `Program.intermediate_size`, up to which an evaluation takes all rows at once.
 WHOLE_BYTES, FRUGAL_BYTES = 2**30, 2**24
 
@@ -54,9 +54,9 @@ class Term(NamedTuple):
 
     Attributes:
       program: What `function` computes.
+      weight: One number, or one for each example, which is then its last leaf too.
       is_mappable: It can be under `jax.vmap`, which some callbacks cannot.
       repairs: Finite differences stand in for its derivatives where those are not finite.
-      code: Equal for terms that differ in their rows and weights alone, or else None.
     """
 
     function: Callable[[list[jax.Array], PyTree], jax.Array]
@@ -67,7 +67,6 @@ class Term(NamedTuple):
     weight: jax.Array
     is_mappable: bool
     repairs: bool
-    code: Hashable
 
     @property
     def num_outputs(self) -> int:
@@ -76,6 +75,9 @@ class Term(NamedTuple):
     def outputs(self, leaves: list[jax.Array], example: PyTree) -> jax.Array:
         """By the program, which has fewer operations to differentiate than the function."""
         return self.program.run([*leaves, *jax.tree.leaves(example)])[0][0]
+
+    def weight_of(self, example: PyTree) -> jax.Array:
+        return jax.tree.leaves(example)[-1] if self.weight.ndim else self.weight
 
     def modes(self, leaves: list[jax.Array]) -> Modes:
         if not self.program.contains(Kind.UNKNOWN):
@@ -103,7 +105,7 @@ class Term(NamedTuple):
         fits = self.num_rows <= 4 * _BLOCK_ROWS and self.num_rows * per_row <= budget
         if fits or self.num_rows == 1 or not self.is_mappable or mesh_of(self.rows) is not None:
             return self.map(one, self.rows, self.num_rows)
-        block = int(np.clip(budget // 2 // per_row, 1, _BLOCK_ROWS))
+        block = int(np.clip(min(budget // 2, _BLOCK_BYTES) // per_row, 1, _BLOCK_ROWS))
         return jax.lax.map(jax.checkpoint(one), self.rows, batch_size=block)
 
 
@@ -165,13 +167,7 @@ def bind_group(
     is_mappable = rows is None or not program.contains(Kind.UNKNOWN)
     is_mappable = is_mappable or can_trace(jax.vmap(function, (None, 0)), leaves, rows)
     weight = jnp.ones((), program.types[program.outputs[0]].dtype)
-    captured, code = jax.tree.flatten(traced)
-    code = (
-        None
-        if captured or rows is None
-        else (code, jax.tree.structure(rows), *jax.tree.leaves(example))
-    )
-    return Term(function, program, criterion, rows, num_rows, weight, is_mappable, repairs, code)
+    return Term(function, program, criterion, rows, num_rows, weight, is_mappable, repairs)
 
 
 def _name(group: Group, criterion: Criterion) -> str:

@@ -98,3 +98,21 @@ def test_the_summary_reads_well_as_text_and_html():
     assert "at a minimum" in repr(bp.fit(LOSS, START, EXACT))
     assert "at the start, the loss is NaN" in repr(bp.fit(LOSS, START, spoiled(np.nan)))
     assert "&lt;b&gt;" in jax.tree.map(lambda _: "<b>", result)._repr_html_()
+
+
+def test_a_short_fit_on_a_terminal_shows_no_bar(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    assert descend(max_steps=3).num_steps == 3
+    assert not capsys.readouterr().err
+
+
+def test_lookahead_takes_the_steps_of_its_own_loop():
+    optimizer = optax.lookahead(optax.sgd(0.02), sync_period=3, slow_step_size=0.5)
+    params = optax.LookaheadParams.init_synced(jnp.asarray(START))
+    state = optimizer.init(params)
+    for _ in range(7):
+        updates, state = optimizer.update(jax.grad(LOSS)(params.fast, NOISY), state, params)
+        params = optax.apply_updates(params, updates)
+    assert_same(bp.fit(LOSS, START, NOISY, optimizer, max_steps=7).state.params, params.fast, 1e-9)
+    with pytest.raises(TypeError, match=r"params\.fast"):
+        bp.fit(LOSS, params, NOISY, optimizer)

@@ -163,7 +163,7 @@ class Jacobian:
             return lambda v: row_ops.jvp(rows, layout.split(v)), lambda u: row_ops.vjp(rows, u)
 
         def whitened(leaves: list[jax.Array]) -> jax.Array:
-            one = lambda example: row_ops.whiten(term, term.outputs(leaves, example))
+            one = lambda example: row_ops.whiten(term, term.outputs(leaves, example), example)
             return term.map(one, examples, self.plan.block, 1).astype(layout.dtype)
 
         outputs, pullback = jax.vjp(whitened, layout.leaves)
@@ -186,28 +186,22 @@ class Jacobian:
 
 
 class Joined(Jacobian):
-    """Small terms as one, so that all that follows their rows is compiled once.
+    """Small terms of unlike code as one, so that all that follows their rows is compiled once.
 
     Each example has its term's weight. Without layers, each residual is an example of its own.
     """
 
     def __init__(self, members: list[Member], layout: Layout) -> None:
         self.layout, self._is_plain = layout, not members[0][1]
-        terms = [term for term, _, _ in members]
-        alike: dict[Any, list[int]] = {}
-        for index, term in enumerate(terms):
-            alike.setdefault(term.code or index, []).append(index)
-        self._terms, found, order = [], [], []
-        for indices in alike.values():
-            _, layers, plan = members[indices[0]]
-            self._terms.append(term := _stacked([terms[i] for i in indices]))
-            found.append(
-                row_ops.compute_rows(term, layout, layers, plan.modes, term.rows, term.num_rows)
-            )
-            order += indices * (term.num_outputs if self._is_plain else 1)
+        self._terms = [term for term, _, _ in members]
+        found = [
+            row_ops.compute_rows(_unweighted(t), layout, layers, plan.modes, t.rows, t.num_rows)
+            for t, layers, plan in members
+        ]
         rows, self.outputs = jax.tree.map(self._join, *found)
-        owners = np.repeat(order, [terms[i].num_rows for i in order])
-        weights = jnp.stack([term.weight for term in terms])[owners]
+        counts = [outputs.size // len(self.outputs) for _, outputs in found]
+        owners = np.repeat(np.arange(len(members)), counts)
+        weights = jnp.stack([term.weight for term in self._terms])[owners]
         self.kept = row_ops.settled(
             row_ops.scale_rows(rows, jnp.sqrt(weights).astype(layout.dtype))
         )
@@ -232,7 +226,8 @@ def make_jacobians(members: list[Member], layout: Layout) -> list[tuple[Jacobian
     sets: dict[Any, list[int]] = {}
     for index, (term, layers, plan) in enumerate(members):
         uses = tuple((leaf, num_vectors(term.program, layer)) for leaf, layer in layers.items())
-        is_small = plan.keep_rows and not plan.structured and isinstance(term.criterion, Squares)
+        is_small = plan.keep_rows and not plan.structured and not term.weight.ndim
+        is_small &= isinstance(term.criterion, Squares)
         form = term.weight.dtype, uses, uses and term.num_outputs
         sets.setdefault(form if is_small else index, []).append(index)
     joined = [indices for indices in sets.values() if len(indices) >= _LEAST_JOINED]
@@ -242,11 +237,8 @@ def make_jacobians(members: list[Member], layout: Layout) -> list[tuple[Jacobian
     ]
 
 
-def _stacked(terms: list[Term]) -> Term:
-    """Terms of one code as a single one, with no weight."""
-    rows = jax.tree.map(lambda *columns: jnp.concatenate(columns), *(term.rows for term in terms))
-    count, weight = sum(term.num_rows for term in terms), jnp.ones_like(terms[0].weight)
-    return terms[0]._replace(rows=rows, num_rows=count, weight=weight)
+def _unweighted(term: Term) -> Term:
+    return term._replace(weight=jnp.ones_like(term.weight))
 
 
 def _outputs(term: Term, leaves: list[jax.Array], examples: PyTree, count: int) -> jax.Array:
