@@ -11,6 +11,7 @@ nav:
   - index.md
   - methods.md
   - objectives.md
+  - inputs.md
   - fit.md
   - optax.md
   - hardware.md

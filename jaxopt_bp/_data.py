@@ -116,6 +116,18 @@ def check_indexes(data: PyTree, name: str) -> None:
             )
 
 
+def check_same_columns(data: PyTree, validation: PyTree) -> None:
+    """A DataFrame becomes one array, whose columns are known by their position alone."""
+    leaves = lambda tree: jax.tree.leaves(tree, is_leaf=_is_list_of_numbers)
+    for first, second in zip(leaves(data), leaves(validation), strict=False):
+        mine, theirs = (list(getattr(frame, "columns", ())) for frame in (first, second))
+        if mine != theirs and set(mine) == set(theirs):
+            raise ValueError(
+                f"data has the columns {mine}, but validation has them as {theirs}. Put them in "
+                "one order."
+            )
+
+
 def check_rounding(array: np.ndarray, dtype: Any, where: str) -> None:
     """Refuses values that JAX would ruin without a word, in making them floats of this `dtype`."""
     limits = jnp.finfo(jax.dtypes.canonicalize_dtype(dtype))

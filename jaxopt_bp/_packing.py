@@ -51,7 +51,9 @@ class Packing(NamedTuple):
                 _library(members),
                 np.shape(members[0])[: np.ndim(members[0]) - len(run[0])],
             )
-            return jnp.asarray(xp.concatenate([xp.reshape(x, (*leading, -1)) for x in members], -1))
+            return jnp.asarray(
+                xp.concatenate([xp.asarray(x).reshape(*leading, -1) for x in members], -1)
+            )
 
         return [join(run, each) if len(run) > 1 else each[0] for run, each in self._grouped(leaves)]
 

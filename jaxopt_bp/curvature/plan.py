@@ -33,6 +33,8 @@ _CG_PRODUCTS = 20000
 INEXACT_PRODUCTS = 250
 # Multiplications a product may take for conjugate gradient still to be run to full accuracy.
 _CHEAP_PRODUCT = 2 * 10**7
+# Its preconditioner diagonalises a matrix for each side of a layer, in so many copies.
+_WIDEST_FACTOR, _FACTOR_COPIES = 4096, 3
 
 
 class Plan(NamedTuple):
@@ -46,6 +48,7 @@ class Plan(NamedTuple):
       kernel_rows: Rows of the m × m matrix that are formed at once.
       inexact_cost: What an inexact step by conjugate gradient costs, as a share of an exact one;
         None unless that is far less.
+      preconditioned: The parts of the layout that conjugate gradient has Kronecker factors for.
       terms: A plan for each term.
     """
 
@@ -55,6 +58,7 @@ class Plan(NamedTuple):
     exact_cg: bool
     kernel_rows: int
     inexact_cost: float | None
+    preconditioned: tuple[int, ...]
     terms: tuple[TermPlan, ...]
 
     @property
@@ -144,7 +148,19 @@ def make_plan(
     inexact = (INEXACT_PRODUCTS * product + hardware.launch_delay) / max(costs[form], 1)
     pays = solver == "auto" and form != "cg" and not exact_cg and inexact < 0.2
     inexact_cost = inexact if pays else None
-    return Plan(form, solver == "qr", qr_fits, exact_cg, kernel_rows, inexact_cost, tuple(plans))
+    choices = form, solver == "qr", qr_fits, exact_cg, kernel_rows, inexact_cost
+    return Plan(*choices, _preconditioned(layout, room / 2), tuple(plans))
+
+
+def _preconditioned(layout: Layout, room: float) -> tuple[int, ...]:
+    """The dense layers whose factors fit in `room`, the smallest first."""
+    chosen = []
+    for place, part in sorted(enumerate(layout.parts), key=lambda pair: max(pair[1].shape)):
+        needed = _FACTOR_COPIES * sum(width**2 for width in part.shape)
+        is_layer = all(part.leaf in layers for layers in layout.layers)
+        if is_layer and max(part.shape) <= _WIDEST_FACTOR and needed <= room:
+            chosen, room = [*chosen, place], room - needed
+    return tuple(sorted(chosen))
 
 
 def _plan_term(

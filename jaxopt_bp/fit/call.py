@@ -13,7 +13,7 @@ import optax
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._compile import arrays_only
 from jaxopt_bp._contract import Sealed
-from jaxopt_bp._data import as_traced, count_rows
+from jaxopt_bp._data import as_traced, check_same_columns, count_rows
 from jaxopt_bp._packing import packed
 from jaxopt_bp._report import read_report, reports_loss
 from jaxopt_bp._trees import PyTree
@@ -117,6 +117,7 @@ def fit(
 
     method = choose_optimizer(loss, optimizer)
     loss, data, args = unbind(loss, data, args)
+    check_same_columns(data, validation)
     data, args = prepare_data(loss, data, "data", by_row=batch_size is not None), as_traced(args)
     if isinstance(validation, numbers.Number):
         raise TypeError(

@@ -21,8 +21,23 @@ from jaxopt_bp.fit.stopping import RUNNING, TO_BE_CHECKED, decide, total_size
 
 def with_optimizer(job: Job, optimizer: Any, run: Run) -> Job:
     """Any optimizer but a sealed one may call the user's code, so it is traced as the loss is."""
-    job, move = job._replace(move=None), jax.tree_util.Partial(_move, optimizer)
-    return job._replace(move=move if isinstance(optimizer, Sealed) else Traced(move, job, run))
+    job = job._replace(move=None)
+    move = lambda frozen: jax.tree_util.Partial(_move, optimizer, frozen)
+    if isinstance(optimizer, Sealed):
+        return job._replace(move=move(()))
+    traced = Traced(move(()), job, run)
+    # A link after a search may drop part of its step. The search must plan for that.
+    if read_report(run.state.optimizer).searches and (frozen := _never_moved(traced, job, run)):
+        traced = Traced(move(frozen), job, run)
+    return job._replace(move=traced)
+
+
+def _never_moved(move: Traced, job: Job, run: Run) -> tuple[int, ...]:
+    """The leaves whose next value depends on nothing but the parameters."""
+    (program, inputs), first = move.read(), len(jax.tree.leaves(job))
+    places = range(len(jax.tree.leaves(run.state.params)))
+    moved = program.downstream(set(program.inputs) - {inputs[first + i] for i in places})
+    return tuple(place for place in places if program.outputs[place] not in moved)
 
 
 def step(job: Job, run: Run) -> Run:
@@ -110,7 +125,9 @@ def _update(job: Job, run: Run) -> tuple[Run, Any]:
     return run._replace(state=run.state._replace(params=params, optimizer=after)), value
 
 
-def _move(optimizer: Any, job: Job, run: Run) -> tuple[PyTree, PyTree, Any]:
+def _move(
+    optimizer: Any, frozen: tuple[int, ...], job: Job, run: Run
+) -> tuple[PyTree, PyTree, Any]:
     """The next parameters and optimizer state, and the loss on the batch before them."""
     state, value, grad, loss_fn, data = run.state, run.loss, run.grad, job.loss, job.data
     keywords: dict[str, Any] = {}
@@ -128,7 +145,11 @@ def _move(optimizer: Any, job: Job, run: Run) -> tuple[PyTree, PyTree, Any]:
     keywords.update(value_fn=loss_fn, data=data, args=job.args)
     if states.takes_full_params(state.optimizer):
         keywords.update(full_params=state.params)
-    updates, after = optimizer.update(grad, state.optimizer, state.params, **keywords)
+    leaves, structure = jax.tree.flatten(grad)
+    incoming = structure.unflatten(
+        jnp.zeros_like(x) if i in frozen else x for i, x in enumerate(leaves)
+    )
+    updates, after = optimizer.update(incoming, state.optimizer, state.params, **keywords)
     # Some optimizers let a wider loss widen their state, which a loop cannot carry.
     narrow = lambda new, old: new if jnp.result_type(new) == old.dtype else new.astype(old.dtype)
     after = jax.tree.map(narrow, after, state.optimizer)

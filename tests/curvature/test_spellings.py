@@ -89,7 +89,7 @@ def unlike(i):
 
 
 def scaled_network(i):
-    return lambda p, x: (2 + i) * misfit(p, x)
+    return lambda p, x: (2.5 + i) * misfit(p, x)
 
 
 def unlike_networks(i):

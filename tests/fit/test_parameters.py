@@ -34,6 +34,13 @@ def test_a_partition_gives_each_part_its_own_method():
     assert_same(result.params, tuple(TRUTH), rtol=1e-7)
 
 
+@pytest.mark.parametrize("method", [bp.levenberg_marquardt, bp.gauss_newton, bp.newton])
+def test_fit_plans_for_a_freeze_that_follows_the_method(method):
+    a, c = np.linalg.lstsq(np.stack([np.exp(-T), T**0], 1), EXACT[1])[0]
+    optimizer = optax.chain(method(), optax.freeze((False, True, False)))
+    assert_same(bp.fit(LOSS, (1.0, 1.0, 0.0), EXACT, optimizer).params, (a, 1, c), rtol=1e-7)
+
+
 def test_python_numbers_are_trained_where_there_are_no_arrays():
     assert_same(bp.fit(LOSS, [1, 1.0, 0], EXACT).params, list(TRUTH), rtol=1e-9)
 

@@ -204,3 +204,8 @@ def test_an_index_whose_arithmetic_would_wrap_is_refused(column, number):
         bp.squared_error(lambda p, i: p[i] * number(i))(np.ones(3), column)
     loss = bp.squared_error(lambda p, i: p[i] * number(i.astype(float)))
     assert loss(np.ones(3), column) == pytest.approx(np.sum(number(column.astype(float)) ** 2))
+
+
+def test_held_out_columns_in_another_order_are_refused():
+    with pytest.raises(ValueError, match=r"validation has them as \['b', 'a'\]"):
+        bp.fit(LOSS, W, (FRAME, Y), validation=(FRAME[["b", "a"]], Y))

@@ -20,7 +20,6 @@ _INEXACT_TOLERANCE = 0.1
 _INEXACT_ITERATIONS = 20
 # Where a product is costly, even a precise solve has to end.
 _PRECISE_ITERATIONS = 200
-_WIDEST_FACTOR = 4096
 _NUM_PROBES = 8
 
 
@@ -29,12 +28,7 @@ class ConjugateGradient(System):
 
     def __init__(self, model: LinearModel, precise: Any) -> None:
         self._model, self.precise = model, model.plan.exact_cg or precise
-        self._layers = [
-            place
-            for place, part in enumerate(model.layout.parts)
-            if max(part.shape) <= _WIDEST_FACTOR
-            and all(part.leaf in layers for layers in model.layout.layers)
-        ]
+        self._layers = model.plan.preconditioned
         self.diagonal, moments = model.devices.total(map(self._statistics, model.jacobians))
         diagonals = model.layout.split(self.diagonal)
         self._bases = {
