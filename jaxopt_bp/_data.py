@@ -13,6 +13,8 @@ from jaxopt_bp._trees import PyTree, is_array
 
 # Rounding to 32 bits may move a column by this share of its spread.
 _TOLERATED_BLUR = 1e-3
+# In a matrix of fewer rows, some column is nearly constant by chance.
+_LEAST_ROWS = 4
 WHICH_AXIS = (
     "Which axis holds the rows? Pass columns as a tuple of arrays, (xs, ys), and rows as one "
     "array, np.array(rows)."
@@ -141,6 +143,7 @@ def check_rounding(array: np.ndarray, dtype: Any, where: str) -> None:
     size, spread = np.maximum(abs(low), abs(high)), high - low
     # A spread at the rounding level of float64 is a constant column.
     ruined = (size * float(limits.eps) / 2 > _TOLERATED_BLUR * spread) & (spread > 1e-13 * size)
+    ruined &= table.ndim == 1 or len(table) >= _LEAST_ROWS
     if array.dtype.kind != "f":
         ruined &= size > 2 / float(limits.eps)
     is_tiny = (size > 0) & (size < float(limits.tiny))

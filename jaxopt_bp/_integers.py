@@ -1,5 +1,6 @@
 """Integer inputs reach a function as floats, which cannot overflow, unless it needs integers."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -44,21 +45,32 @@ def trace_on_numbers(
 
     dtype = working_dtype([leaf for leaf in leaves[:first] if is_array(leaf)])
     options = {place: _options(types[place], dtype) for place in places}
-    traced = _most_general(trace, options)
-    program, inputs = traced.read()
     paths = [path for path, _ in jax.tree.leaves_with_path((params, data, args))]
-    where = lambda i: (name if i < end else "args") + jax.tree_util.keystr(paths[i][1:])
-    known = {inputs[i]: i for i in places if i in inputs and is_known(leaves[i]) and leaves[i].size}
-    ranges = {}
-    for value, place in known.items():
-        array = np.asarray(leaves[place])
+    names = {i: (name if i < end else "args") + jax.tree_util.keystr(paths[i][1:]) for i in places}
+    known = {i: np.asarray(leaves[i]) for i in places if is_known(leaves[i]) and leaves[i].size}
+    # A number that a float would round, such as an origin of time, stays exact while it can.
+    is_rounded = lambda i: (
+        known[i].ndim == 0 and known[i].astype(options[i][0].dtype).item() != known[i].item()
+    )
+    if exact := {place: [types[place]] for place in known if is_rounded(place)}:
+        with contextlib.suppress(Exception):
+            return _checked(_most_general(trace, options | exact), known, names)
+    return _checked(_most_general(trace, options), known, names)
+
+
+def _checked(traced: Traced, known: dict[int, np.ndarray], names: dict[int, str]) -> Traced:
+    """Refuses integers that lose digits as floats, or that overflow as they are."""
+    program, inputs = traced.read()
+    ranges, labels = {}, {}
+    for place in known.keys() & inputs.keys():
+        value, array = inputs[place], known[place]
         if program.holds(value, jnp.integer):
-            ranges[value] = int(array.min()), int(array.max())
+            ranges[value], labels[value] = (int(array.min()), int(array.max())), names[place]
         elif program.readers(value):
-            check_rounding(array, program.types[value].dtype, where(place))
+            check_rounding(array, program.types[value].dtype, names[place])
     if (found := _overflowing(program, ranges)) is not None:
         value, (low, high) = found
-        culprits = [where(known[each]) for each in ranges if each in program.upstream([value])]
+        culprits = [labels[each] for each in ranges if each in program.upstream([value])]
         raise ValueError(
             f"{' and '.join(culprits)} must stay integer, as for an index, but the arithmetic on "
             f"it can reach {low} to {high}, which {program.types[value].dtype} cannot hold. Write "
@@ -85,7 +97,9 @@ def _most_general(trace: Callable[[dict], Traced], options: dict[int, list[Any]]
         except Exception:  # If integers are not the cause, the last trace raises it again.
             return None
         program, inputs = traced.read()
-        floats = [inputs[place] for place in chosen if chosen[place] is options[place][0]]
+        floats = [
+            inputs[i] for i in chosen if i in inputs and program.holds(inputs[i], jnp.floating)
+        ]
         return None if any(_becomes_seed(program, value) for value in floats) else traced
 
     if len(options) > 1 and (traced := attempt({i: forms[0] for i, forms in options.items()})):

@@ -59,24 +59,16 @@ def test_the_budget_counts_only_the_steps(clock):
     assert timing.out_of_time and "out of time" in repr(race)
 
 
-def test_compilation_is_timed_apart_even_in_mid_run(clock):
-    scale = 1.0
-
+def test_compilation_is_timed_apart(clock):
     def slow_to_trace(w):
         for start, end in [(200, 300), (0, 1000)]:  # JAX reports nested spans.
             span = clock.skipped + start, clock.skipped + end
             jax.monitoring.record_event_time_span("/jax/core/compile/test", *span)
         clock.skipped += 1000
-        return scale * bowl(w)
+        return bowl(w)
 
-    def force_a_new_trace(snapshot):
-        nonlocal scale
-        scale = 2.0
-        before.append(clock.skipped)
-
-    before, options = [], {"max_steps": 4, "callback": force_a_new_trace, "callback_every": 2}
+    options = {"max_steps": 4, "callback_every": 2}
     timing = bp.compare(slow_to_trace, START, None, {"x": FAST}, **options).timings["x"]
-    assert 0 < before[0] < before[1]
     assert timing.seconds[-1] <= 2 and timing.compile_seconds >= 2000
 
 

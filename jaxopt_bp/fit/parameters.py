@@ -12,7 +12,7 @@ from jax.tree_util import keystr
 from jaxopt_bp._compile import Mixed
 from jaxopt_bp._data import as_array
 from jaxopt_bp._packing import check_leaf_count
-from jaxopt_bp._trees import PyTree, is_array, is_inexact_array, working_dtype
+from jaxopt_bp._trees import PyTree, is_array, is_inexact_array, is_known, working_dtype
 from jaxopt_bp.objectives.leaves import (
     Tracing,
     is_nnx_variable,
@@ -31,10 +31,11 @@ def split_parameters(
     """The trainable tree with None elsewhere, and the rest. `trace` shows how the loss uses it."""
     check_leaf_count(params)
     _check_untied(params)
-    params = _numbers_as_arrays(params)
+    had_arrays = any(map(is_inexact_array, jax.tree.leaves(params)))
+    params = _numbers_as_arrays(params, had_arrays)
     leaves, structure = jax.tree.flatten(params)
     mask = _mask(params, trainable)
-    for place in [] if trace is None else misread_starts(params, mask, trace):
+    for place in [] if trace is None else misread_starts(params, mask, trace, had_arrays):
         if not _is_list_of_starts(params):
             refuse_start(params, place, "exclude it with trainable=")
         leaves[place] = jnp.asarray(leaves[place], _dtype_beside(leaves))
@@ -48,14 +49,14 @@ def split_parameters(
             )
         raise ValueError(f"There is nothing to train: {cause}.")
     pairs = list(zip(leaves, trained, strict=True))
-    moving = structure.unflatten([leaf if chosen else None for leaf, chosen in pairs])
+    moving = structure.unflatten([_strong(leaf) if chosen else None for leaf, chosen in pairs])
     return moving, SetAside(Mixed([None if chosen else leaf for leaf, chosen in pairs]), structure)
 
 
-def _numbers_as_arrays(params: PyTree) -> PyTree:
+def _numbers_as_arrays(params: PyTree, has_arrays: bool) -> PyTree:
     """Where there is no floating array at all, Python's floats must be the parameters."""
     kinds: tuple[type, ...] = ()
-    if not any(map(is_inexact_array, jax.tree.leaves(params))):
+    if not has_arrays:
         kinds = (int, float, complex) if _is_list_of_starts(params) else (float, complex)
 
     def convert(path: Any, leaf: Any) -> Any:
@@ -66,6 +67,12 @@ def _numbers_as_arrays(params: PyTree) -> PyTree:
         return jnp.asarray(array * 1.0) if is_start else leaf
 
     return jax.tree.map_with_path(convert, params)
+
+
+def _strong(leaf: Any) -> Any:
+    """Without a weak type, so that a fit from an earlier one's result compiles nothing."""
+    is_loose = isinstance(leaf, jax.Array) and is_known(leaf) and not leaf.committed
+    return np.asarray(leaf) if is_loose and leaf.weak_type else leaf
 
 
 def _is_list_of_starts(params: PyTree) -> bool:

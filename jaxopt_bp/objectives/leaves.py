@@ -20,7 +20,9 @@ def learnable_leaves(params: PyTree) -> list[bool]:
     return [is_param(node) and is_inexact_array(x) for node in nodes for x in jax.tree.leaves(node)]
 
 
-def misread_starts(params: PyTree, allowed: Sequence[bool], trace: Tracing) -> list[int]:
+def misread_starts(
+    params: PyTree, allowed: Sequence[bool], trace: Tracing, had_arrays: bool = True
+) -> list[int]:
     """The leaves that would not be trained, though the loss uses them as it does any parameter.
 
     An index, a count, a flag and a leaf that is never read are no such leaves.
@@ -42,7 +44,9 @@ def misread_starts(params: PyTree, allowed: Sequence[bool], trace: Tracing) -> l
             used |= {place for place in places if inputs[place] in sources}
         return sorted(used)
 
-    doubtful = [i for i, each in enumerate(_could_be_starts(params)) if each and allowed[i]]
+    doubtful = [
+        i for i, each in enumerate(_could_be_starts(params, had_arrays)) if each and allowed[i]
+    ]
     return in_use(doubtful) if doubtful else []
 
 
@@ -65,10 +69,9 @@ def is_param(node: Any) -> bool:
     return not is_nnx_variable(node) or _is_instance(node, "flax.nnx", "Param")
 
 
-def _could_be_starts(params: PyTree) -> list[bool]:
-    """Integer arrays and Python's numbers. Equinox declares the latter to be a model's settings."""
-    has_arrays = any(jnp.ndim(x) for x in jax.tree.leaves(params) if is_inexact_array(x))
-    is_model = lambda node: has_arrays and _is_instance(node, "equinox", "Module")
+def _could_be_starts(params: PyTree, had_arrays: bool) -> list[bool]:
+    """Integer arrays and Python's numbers. To Equinox the latter are settings, beside arrays."""
+    is_model = lambda node: had_arrays and _is_instance(node, "equinox", "Module")
 
     def could_be(node: Any, leaf: Any) -> bool:
         if is_array(leaf):

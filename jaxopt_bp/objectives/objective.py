@@ -99,12 +99,16 @@ class Objective:
 
     def split(self, data: PyTree, name: str = "data") -> list[PyTree]:
         """Each group's data, as arrays."""
+        # Once it is traced, the data has been checked, and may be a batch of very few rows.
+        convert = lambda group, part: as_arrays(
+            part, group.label(name), by_row=group.per_example and not self.traces
+        )
         if self.groups[0].name is None:
-            return [as_arrays(data, name, by_row=self.groups[0].per_example)]
+            return [convert(self.groups[0], data)]
         if data is None:
             return [None] * len(self.groups)
         self._check_keys(name, data, complete=True)
-        return [as_arrays(data[g.name], g.label(name), by_row=g.per_example) for g in self.groups]
+        return [convert(group, data[group.name]) for group in self.groups]
 
     def join(self, parts: list[PyTree]) -> PyTree:
         """Undoes `split`."""

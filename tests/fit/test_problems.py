@@ -80,7 +80,7 @@ def test_a_captured_variable_that_has_changed_is_used():
         ({"loss": lambda p, d: p[0], "optimizer": bp.levenberg_marquardt()}, "bp.squared_error"),
         ({"optimizer": optax.adam}, "made by a call"),
         ({"optimizer": "lm"}, "made by a call"),
-        ({"params": np.arange(3)}, "nothing to train"),
+        ({"params": np.arange(3)}, r"astype\(float\)"),
         ({"trainable": False}, "nothing to train"),
         ({"trainable": np.array([True, False, True])}, "boolean per leaf"),
         ({"trainable": {"a": True}}, "prefix"),

@@ -174,10 +174,20 @@ def test_no_integer_dtype_wraps_under_jit_or_in_a_plain_loss(dtype, x32):
     assert bp.fit(plain, 1.0, column, max_steps=0).loss == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("number", [2000, np.int32(2000), jnp.int16(2000), 10**12])
+@pytest.mark.parametrize("number", [2000, np.int32(2000), jnp.int16(2000), 123456789, 10**12])
 def test_an_integer_in_args_does_not_overflow(number, x32):
     loss = bp.squared_error(lambda p, n: p * n**3 / float(number) ** 3 - 1)
     assert loss(3.0, args=number) == pytest.approx(4, rel=1e-5)
+
+
+def test_an_origin_of_time_in_args_keeps_its_digits(x32):
+    loss = bp.squared_error(lambda p, origin: p * (origin - 1_700_000_000))
+    assert loss(1.0, args=1_700_000_003) == 9
+
+
+def test_columns_in_a_list_may_be_cut_into_tiny_batches():
+    data = [np.array(XS), np.array(YS)]
+    assert bp.fit(BY_INDEX, 1.0, data, optax.sgd(0.01), batch_size=2).params == pytest.approx(10)
 
 
 def test_integers_in_args_still_index_and_count():

@@ -126,7 +126,7 @@ def test_jitted_donated_update_on_a_nested_tree_traces_once(row, expected):
 value_and_grad = jax.jit(jax.value_and_grad(lambda params, data: LOSS(params, data)))
 
 
-def test_eager_updates_in_a_chain_with_injected_options_trace_once(row, expected):
+def test_eager_updates_in_a_chain_with_injected_options_compile_once(row, expected, compilations):
     injected = optax.inject_hyperparams(row.make, row.static_args)(**row.options)
     opt = optax.chain(injected, optax.clip_by_global_norm(1e6))
     params, counts = jnp.asarray(START), []
@@ -137,7 +137,7 @@ def test_eager_updates_in_a_chain_with_injected_options_trace_once(row, expected
             grad, state, params, value=value, grad=grad, value_fn=LOSS, data=DATA
         )
         params += updates
-        counts.append(len(TRACES))
+        counts.append(len(compilations))
     assert len(set(counts)) == 1
     assert_allclose(params, expected.params[-1], rtol=1e-6)
 
