@@ -75,7 +75,7 @@ class Traced:
     """`function` as it behaves now, on arguments like these, as a pytree of what it captures.
 
     An array may be given as a `jax.ShapeDtypeStruct`. Leaves that are not arrays are read here
-    alone, so a call may have anything in their places. Integers are cast where these are floats.
+    alone, so a call may have anything in their places. Its integers are cast to these dtypes.
     """
 
     def __init__(self, function: Callable[..., Any], *arguments: PyTree) -> None:
@@ -138,8 +138,7 @@ class _Code:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(code: _Code, constants: Sequence[Any], arrays: Sequence[Any]) -> Any:
-    is_float = lambda x: jnp.issubdtype(x.dtype, jnp.inexact)
-    cast = lambda x, like: x.astype(like.dtype) if is_float(like) and not is_float(x) else x
+    cast = lambda x, like: x.astype(like.dtype) if _is_other_integer(x, like) else x
     arrays = [cast(x, like) for x, like in zip(arrays, code.types, strict=True)]
     kinds = lambda types: [each.update(weak_type=False) for each in types]
     is_alike = kinds(map(jax.typeof, arrays)) == kinds(code.types)
@@ -152,6 +151,10 @@ def _run(code: _Code, constants: Sequence[Any], arrays: Sequence[Any]) -> Any:
             "The function captures other arrays each time that it is traced. Pass them as args."
         )
     return body.detached()(constants, *arrays)
+
+
+def _is_other_integer(array: jax.Array, like: Any) -> bool:
+    return array.dtype != like.dtype and jnp.issubdtype(array.dtype, jnp.integer)
 
 
 @functools.lru_cache(maxsize=64)

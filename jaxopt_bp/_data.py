@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -75,8 +76,8 @@ def count_rows(data: PyTree, name: str = "data") -> int:
     if len(lengths) > 1 or lengths == {()}:
         raise ValueError(
             f"Every leaf of {name} needs one row per example, so the same length along its first "
-            f"axis, but {listing}. Stack a list of rows with np.stack, and pass what all examples "
-            "share as args=."
+            f"axis, but {listing}. Turn a list of rows into columns, with np.stack or "
+            "dict(pd.DataFrame(records)), and pass what all examples share as args=."
         )
     return lengths.pop()[0]
 
@@ -177,6 +178,12 @@ def _is_list_of_numbers(node: Any) -> bool:
 def _to_numpy(leaf: Any, where: str) -> np.ndarray:
     if isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf):
         raise ValueError(f"{where} has masked entries. Drop or fill those rows first.")
+    if getattr(getattr(leaf, "dtype", None), "names", None):
+        raise ValueError(f"{where} has named fields. Pass {{k: a[k] for k in a.dtype.names}}.")
+    if not (hasattr(leaf, "__array__") or isinstance(leaf, Sequence | numbers.Number)):
+        raise ValueError(
+            f"{where} is a {type(leaf).__name__}. Pass arrays or lists, in a tuple or a dict."
+        )
     try:
         array = np.asarray(leaf)
         if array.dtype.kind in "OSU":

@@ -75,6 +75,15 @@ class Operation(NamedTuple):
         return _equation_key(self.equation, _RULE_DEPTH)
 
     @property
+    def is_loop(self) -> bool:
+        """Whether it is a loop of unknown length."""
+        return self.equation.primitive.name == "while"
+
+    @property
+    def is_power(self) -> bool:
+        return self.equation.primitive.name == "pow"
+
+    @property
     def exponent(self) -> int:
         return self.equation.params.get("y", 2)
 
@@ -91,11 +100,6 @@ class Operation(NamedTuple):
     def source_axes(self) -> tuple[int, ...]:
         """For a broadcast, where its operand's axes go."""
         return tuple(self.equation.params["broadcast_dimensions"])
-
-    @property
-    def limits(self) -> tuple[int, ...]:
-        """For a slice, where it ends along each axis."""
-        return tuple(self.equation.params["limit_indices"])
 
 
 class Program:
@@ -151,6 +155,14 @@ class Program:
         """Whether `value` is an array of numbers of this kind, such as `jnp.floating`."""
         dtype = getattr(self.types[value], "dtype", None)
         return dtype is not None and jnp.issubdtype(dtype, kind)
+
+    def indexed_length(self, operation: Operation, place: int) -> int | None:
+        """If that input is an index into one axis of the first, the length of this axis."""
+        name, shape = operation.equation.primitive.name, self.shape(operation.inputs[0])
+        if name == "gather" and place:
+            axes = operation.equation.params["dimension_numbers"].start_index_map
+            return shape[axes[0]] if len(axes) == 1 else None
+        return shape[place - 1] if name == "dynamic_slice" and place else None
 
     def readers(self, value: int) -> list[Operation]:
         """The operations that read `value`, once for each time that they do."""
@@ -411,7 +423,7 @@ def _setting_key(value: Any, depth: int) -> Hashable:
 def _callback_key(function: types.FunctionType, depth: int = 3) -> Hashable:
     """A callback runs with the program, so one made anew from the same code and objects will do."""
 
-    def key(value: Any) -> Hashable:
+    def key(value: Any) -> Any:
         if isinstance(value, types.FunctionType) and depth:
             return _callback_key(value, depth - 1)
         if type(value) is dict and not value:  # JAX's own, of a callback's static arguments.

@@ -52,10 +52,12 @@ def test_the_budget_counts_only_the_steps(clock):
         clock.skipped += 1000
         return w[0]
 
-    race = compare({"slow": SLOW}, max_seconds=3, callback_every=4, metrics={"w": slow_metric})
+    race = compare({"slow": SLOW}, max_seconds=2.001, callback_every=4, metrics={"w": slow_metric})
     timing = race.timings["slow"]
-    assert timing.steps.tolist() == [0, 4, 8, 12] and timing.seconds.tolist() == [0, 1, 2, 3]
-    assert timing.seconds_at([2, 9]).tolist() == [0.5, 2.25]
+    assert timing.steps.tolist() == [0, 4, 8, 12]
+    # The first second is less the real time that tracing the loss took.
+    np.testing.assert_allclose(np.diff(timing.seconds[1:]), 1)
+    np.testing.assert_allclose(timing.seconds_at([4, 9]) - timing.seconds[1], [0, 1.25])
     assert timing.out_of_time and "out of time" in repr(race)
 
 

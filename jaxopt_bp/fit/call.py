@@ -67,7 +67,7 @@ def fit(
       loss: An objective such as `squared_error(residual)`, or any function
         `loss(params[, data][, args])` that returns a scalar.
       params: The start: any pytree, such as an Equinox or NNX model. Floating arrays are trained,
-        and so are the numbers in a plain list, and Python floats where there is no such array.
+        and so are the numbers in a plain list, and Python floats among single numbers.
         Other leaves come back unchanged, or are refused if the loss uses them like parameters.
       data: Arrays, lists or pandas objects, in any pytree. A DataFrame becomes one array, while
         `dict(frame)` keeps the names of its columns.

@@ -36,9 +36,13 @@ def split_parameters(
     leaves, structure = jax.tree.flatten(params)
     mask = _mask(params, trainable)
     for place in [] if trace is None else misread_starts(params, mask, trace, had_arrays):
-        if not _is_list_of_starts(params):
+        # Among single numbers, as in {"size": y.max(), "rate": 1.0}, every float is a start.
+        is_float = not is_array(leaves[place]) and not isinstance(leaves[place], int)
+        if not (_is_list_of_starts(params) or (is_float and not any(map(np.ndim, leaves)))):
             refuse_start(params, place, "exclude it with trainable=")
-        leaves[place] = jnp.asarray(leaves[place], _dtype_beside(leaves))
+        leaves[place] = jnp.asarray(
+            leaves[place], jnp.result_type(leaves[place], _dtype_beside(leaves))
+        )
     pairs = zip(mask, learnable_leaves(structure.unflatten(leaves)), strict=True)
     trained = [allowed and learnable for allowed, learnable in pairs]
     if not any(chosen and leaf.size for leaf, chosen in zip(leaves, trained, strict=True)):

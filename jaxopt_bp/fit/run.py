@@ -85,7 +85,7 @@ def start(job: Job, state: FitState, is_resumed: bool) -> tuple[Run, History]:
 
 
 @jit_arrays
-def _start(job: Job, state: FitState, best: jax.Array) -> tuple[Run, History]:
+def _start(job: Job, state: FitState, best: Any) -> tuple[Run, History]:
     """`best` has the loss and the validation loss of the best point, if a step has been taken."""
     params, grad, finite = state.params, None, True
     if job.objective is None:
@@ -100,10 +100,9 @@ def _start(job: Job, state: FitState, best: jax.Array) -> tuple[Run, History]:
         loss, grad = value_and_grad(job.full_loss, params)
         finite = jnp.isfinite(total_size(grad))
     validation = job.validation_loss(params)
-    pick = lambda i, own: (
-        own if own is None else jnp.where(state.step > 0, best[i], own).astype(own.dtype)
-    )
-    best_loss, best_validation = pick(0, loss), pick(1, validation)
+    pick = lambda i, own: jnp.where(state.step > 0, best[i], own).astype(own.dtype)
+    best_loss = pick(0, loss)
+    best_validation = None if validation is None else pick(1, validation)
     run = Run(
         state=_rescore(job, state, _score(state, best_loss, best_validation)),
         loss=loss,

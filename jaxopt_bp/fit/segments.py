@@ -216,8 +216,8 @@ class _Fit:
         place = run.loss.sharding if run.loss.committed else None
         status, history = jax.device_put((np.int32(status), history), place)
         params = Mixed(self._set_aside.complete(run.state.best_params))
-        ending, records = (run.steps, status, run.at_minimum), unpacked((history, state))
-        result = FitResult(params, run.best_loss, *ending, *records, run.without_effect)
+        ending, (history, state) = (run.steps, status, run.at_minimum), unpacked((history, state))
+        result = FitResult(params, run.best_loss, *ending, history, state, run.without_effect)
         return with_cause(result, cause, self.error)
 
 

@@ -77,7 +77,8 @@ def fit_traced(
     )
     status = jnp.where(run.status == RUNNING, jnp.int32(Status.MAX_STEPS), run.status)
     params, ending = Mixed(set_aside.complete(held(best))), (run.steps, status, run.at_minimum)
-    return FitResult(params, loss, *ending, *unpacked((history, state)), run.without_effect)
+    history, state = unpacked((history, state))
+    return FitResult(params, loss, *ending, history, state, run.without_effect)
 
 
 def _is_faster_alone(job: Job, state: FitState) -> bool:

@@ -20,10 +20,18 @@ _SQUARING = (*_ARITHMETIC, *_SHAPING, Kind.NEGATE, Kind.WHOLE_POWER, Kind.ROOT, 
 _WEIGHING = (*_SQUARING, Kind.ABSOLUTE, Kind.SELECT)
 _ELEMENTWISE = (*_WEIGHING, Kind.SINGULAR, Kind.REGULAR, Kind.EXTREME)
 # With fewer rows than this, a constant may be as long as the data by chance.
-_FEW_ROWS = 16
+_LEAST_ROWS = 8
+# Pairs of shorter vectors that both depend on parameters are taken to be meant.
+_LEAST_PAIRS = 16
 # JAX's words for a mistake, and the way out that it cannot know.
 _ADVICE = {
-    "string indexing": "A DataFrame arrives as one array. For columns by name, pass dict(frame).",
+    "string indexing": (
+        "A DataFrame or a Series arrives as one array. For its entries by name, pass dict(frame)."
+    ),
+    "Indexer must have integer": (
+        "A table that holds any float is all floats. Index with .astype(int), or keep the columns "
+        "apart, as dict(frame) does."
+    ),
     "Reverse-mode differentiation does not work": (
         "Levenberg-Marquardt can differentiate such a loop forwards: return the residuals, wrap "
         "the function in bp.squared_error, and leave the optimizer at its default."
@@ -57,7 +65,7 @@ def advising() -> Iterator[None]:
 
 
 def check_columns_read(traced: Traced, first: int, data: PyTree, num_rows: int, name: str) -> None:
-    """Refuses a table with more columns than rows, of which the residual reads only the first few.
+    """Refuses a table with more columns than rows, if the residual reads one for each row.
 
     The example's leaves come after `first` others.
     """
@@ -66,18 +74,23 @@ def check_columns_read(traced: Traced, first: int, data: PyTree, num_rows: int, 
     is_flat = type(data) in (list, tuple) and len(data) == len(columns)
     is_flat = is_flat and {column.ndim for column in columns} == {1}
     width = data.shape[1] if is_table else len(columns)
-    if not (is_table or is_flat) or not 1 < num_rows < width:
+    if (
+        not (is_table or is_flat)
+        or num_rows < 2
+        or width < (2 * num_rows if is_table else num_rows + 1)
+    ):
         return
     program, inputs = traced.read()
     if is_table:
-        readers = program.readers(inputs[first])
-        read = {each.limits[0] if each.kind is Kind.SLICE else width for each in readers}
+        read = program.readers(inputs[first])
+        if any(each.kind is not Kind.SLICE or program.size(*each.outputs) > 1 for each in read):
+            return
     else:
-        read = {i + 1 for i in range(width) if program.readers(inputs[first + i])}
-    if read == set(range(1, num_rows + 1)):
+        read = [place for place in range(width) if program.readers(inputs[first + place])]
+    if len(read) == num_rows:
         raise ValueError(
             f"{name} is read as {num_rows} rows of {width} columns, of which the residual uses "
-            f"only {num_rows}. {WHICH_AXIS}"
+            f"only {num_rows}. {WHICH_AXIS} If it is the right way round, drop the other columns."
         )
 
 
@@ -94,18 +107,24 @@ def check_residual(program: Program, num_params: int, num_rows: int, name: str) 
             "called once per row of data; to close over the data instead, pass data=None."
         )
 
-    def meets_all_targets(operation: Operation) -> str | None:
-        predicted, target = sorted(operation.inputs, key=lambda value: value not in from_params)
-        sizes = program.size(predicted), program.size(target)
-        if sizes != (1, num_rows) or num_rows < _FEW_ROWS or target in from_example:
+    is_long = lambda value: program.size(value) == num_rows >= _LEAST_ROWS
+    from_long = program.downstream(filter(is_long, program.constants))
+
+    def meets_all_rows(operation: Operation) -> str | None:
+        if operation.kind not in _ARITHMETIC:
+            return None
+        own, shared = sorted(operation.inputs, key=lambda value: value not in from_example)
+        is_shared = is_long(shared) and shared in from_long and shared not in from_example
+        if not (is_shared and program.size(own) == 1 and own in from_example):
             return None
         return (
-            f"{name} is called with one example, but compares its prediction with all "
-            f"{num_rows} targets. Put the targets in data, as in data=(xs, ys). If this is "
-            "intended, widen the prediction with jnp.broadcast_to."
+            f"{name} is called with one example, but combines it with an array of all "
+            f"{num_rows} targets, inputs or weights. Put whatever has an entry for each row in "
+            "data, as in data=(xs, ys, sigmas). If this is intended, widen the example with "
+            "jnp.broadcast_to."
         )
 
-    _check_broadcasts(program, from_params, _WEIGHING, name, meets_all_targets)
+    _check_broadcasts(program, from_params, _WEIGHING, name, meets_all_rows)
 
 
 def check_plain_loss(loss_fn: Callable[[PyTree], Any], params: PyTree) -> None:
@@ -157,15 +176,15 @@ def _check_broadcasts(
 
         if operation.kind in _ARITHMETIC and _meets_all_pairs(program, operation):
             is_unasked = result not in made and not widened.isdisjoint(operands)
-            is_data = fixed or result in compared or program.size(operands[0]) >= _FEW_ROWS
+            is_data = fixed or result in compared or program.size(operands[0]) >= _LEAST_PAIRS
             if is_unasked and is_data:
                 slips[result] = _Slip(_all_pairs(program, operation, name), _ELEMENTWISE)
             elif compares:
                 slips[result] = _Slip(_all_pairs(program, operation, name), passes)
         elif slip := _passed_on(program, operation, slips, widened, compares):
             slips[result] = slip
-        elif compares and (message := other_slip(operation)):
-            slips[result] = _Slip(message, tuple(set(passes) - {Kind.SUM, Kind.WHOLE_POWER}))
+        elif result in from_params and (message := other_slip(operation)):
+            slips[result] = _Slip(message, tuple(set(_ELEMENTWISE) - set(_REDUCING)))
     if slip := next((slips[value] for value in program.outputs if value in slips), None):
         raise ValueError(slip.message)
 

@@ -9,7 +9,18 @@ import pytest
 from flax import linen
 
 import jaxopt_bp as bp
-from tests.fit.curve import EXACT, LOSS, NOISY, OPTIMUM, START, TRUTH, T, assert_same, status
+from tests.fit.curve import (
+    EXACT,
+    LOSS,
+    NOISY,
+    OPTIMUM,
+    START,
+    TRUTH,
+    T,
+    assert_same,
+    residual,
+    status,
+)
 
 X = np.random.default_rng(0).normal(size=(16, 2))
 DATA = X, np.sin(X[:, :1]) * X[:, 1:]
@@ -50,10 +61,16 @@ def test_every_number_in_a_list_of_starts_is_trained(first):
     assert_same(bp.fit(LOSS, [first, 1.0, 0], EXACT).params, list(TRUTH), rtol=1e-9)
 
 
+def test_a_python_float_among_single_numbers_is_trained():
+    loss = bp.squared_error(lambda p, row: residual([p["a"], p["k"], p["c"]], row))
+    found = bp.fit(loss, {"a": EXACT[1].max(), "k": 1.0, "c": 0.0}, EXACT).params
+    assert_same(found, dict(zip("akc", TRUTH, strict=True)), rtol=1e-9)
+
+
 @pytest.mark.parametrize("loose", [2, 2.0, np.int64(2), jnp.array(2), np.array([2])])
 @pytest.mark.parametrize("wrap", [bp.squared_error, lambda f: lambda p: jnp.sum(f(p) ** 2)])
 def test_a_number_that_would_not_be_trained_is_refused_unless_it_is_held(loose, wrap):
-    loss, params = wrap(lambda p: p["a"] - p["b"]), {"a": jnp.ones(()), "b": loose}
+    loss, params = wrap(lambda p: p["a"] - p["b"]), {"a": jnp.ones(1), "b": loose}
     with pytest.raises(ValueError, match=r"params\['b'\] is .* not trained.*trainable="):
         bp.fit(loss, params)
     found = bp.fit(loss, params, None, optax.sgd(0.5), trainable={"a": True, "b": False}).params

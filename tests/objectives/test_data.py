@@ -1,5 +1,7 @@
 """Data as users hold it gives the result of clean arrays, or a clear message."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,6 +75,9 @@ def test_integers_still_serve_as_indices(pick):
         ((FRAME.assign(b=["u", "v", "w"]), Y), "Encode text"),
         ((X, pd.to_datetime(Y)), "dates"),
         ((X, np.ma.masked_equal(Y, 0)), "masked"),
+        (FRAME.to_records(), "named fields"),
+        (types.SimpleNamespace(x=X, y=Y), "is a SimpleNamespace"),
+        (FRAME.to_dict("records"), "records"),
     ],
 )
 def test_bad_data_is_named(data, message):
@@ -205,15 +210,46 @@ def test_seeds_keep_all_their_bits(x32):
     assert loss(1.0, seeds) == pytest.approx(float(sum(draw(seed) ** 2 for seed in seeds)))
 
 
-@pytest.mark.parametrize(
-    ("column", "number"),
-    [(np.uint8([0, 2]), lambda i: i - 10), (np.int32([0, 2]), lambda i: (1000 * i) ** 3)],
-)
-def test_an_index_whose_arithmetic_would_wrap_is_refused(column, number):
+def test_an_index_whose_arithmetic_would_wrap_is_widened_or_refused():
+    codes = np.int8([14, 11]), np.uint8([0, 2])
+    loss = bp.squared_error(lambda p, r: p[12 * r[0] + r[1]] * (r[1] - 10) + 0 * p[r[1]])
+    assert loss(np.arange(180.0), codes) == 1680**2 + (134 * 8) ** 2
     with pytest.raises(ValueError, match=r"data must stay integer.*astype\(float\)"):
-        bp.squared_error(lambda p, i: p[i] * number(i))(np.ones(3), column)
-    loss = bp.squared_error(lambda p, i: p[i] * number(i.astype(float)))
-    assert loss(np.ones(3), column) == pytest.approx(np.sum(number(column.astype(float)) ** 2))
+        bp.squared_error(lambda p, i: p[i] * (1000 * i) ** 3)(np.ones(3), np.int32([0, 2]))
+
+
+@pytest.mark.parametrize("pick", [lambda p, i: p[i], jnp.take])
+def test_an_index_that_counts_from_one_is_refused(pick):
+    loss = bp.squared_error(lambda p, i: pick(p, i))
+    with pytest.raises(ValueError, match="Subtract 1"):
+        loss(np.ones(3), [1, 2, 3])
+    assert loss(np.ones(4), [1, 2, 3]) == 3
+    assert bp.squared_error(lambda p, i: pick(p, i - 1))(np.ones(3), [1, 2, 3]) == 3
+
+
+def test_dates_and_durations_are_computed_exactly(x32):
+    begins = 1_700_000_001 + 10**6 * np.arange(9)
+    loss = bp.squared_error(lambda p, row: p * (row[1] - row[0]) + row[0] % 2)
+    assert loss(1.0, (begins, begins + 5)) == 9 * 6**2
+
+
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_a_seed_in_args_makes_a_key(make_key):
+    loss = bp.squared_error(lambda p, seed: p * jax.random.normal(make_key(seed)))
+    assert loss(1.0, args=5) == pytest.approx(float(jax.random.normal(make_key(5))) ** 2)
+
+
+def test_a_whole_exponent_has_derivatives_at_zero_and_a_whole_base_does_not_overflow():
+    loss = bp.squared_error(lambda p, x, n: jax.grad(lambda z: p @ z**n)(x))
+    assert loss(np.ones(3), [0.0, 1.0], np.arange(3)) == 1 + 9
+    assert bp.squared_error(lambda p, n: p * 2**n)(1.0, [[-1, 70]] * 3) / 3 == pytest.approx(
+        2.0**140
+    )
+
+
+def test_a_count_of_iterations_in_args_allows_a_gradient():
+    loss = bp.squared_error(lambda p, n: jax.lax.fori_loop(0, n, lambda _, x: 2 * x, p))
+    assert jax.grad(loss)(1.0, None, 3) == 128
 
 
 def test_held_out_columns_in_another_order_are_refused():

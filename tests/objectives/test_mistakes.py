@@ -49,6 +49,18 @@ def test_captured_data_is_refused_where_rows_are_given_too():
         bp.squared_error(lambda w, x: x @ w - Y)(W, X)
 
 
+@pytest.mark.parametrize(
+    "residual",
+    [
+        lambda w, row, xs: jnp.exp(w[0] * xs) - row[1],
+        lambda w, row, sigmas: (row[0] @ w - row[1]) / sigmas,
+    ],
+)
+def test_a_column_of_the_data_in_args_is_refused(residual):
+    with pytest.raises(ValueError, match="an array of all 20"):
+        bp.squared_error(residual)(W, (X, Y), 1 + Y)
+
+
 def test_a_batch_residual_that_fails_is_told_the_fix():
     with pytest.raises(IndexError, match="per_example=False"):
         bp.squared_error(lambda w, data: w[0] * data[0][:, 0] - data[1])(W, (X, Y))
@@ -76,6 +88,14 @@ LEGITIMATE = {
     "grid": (
         lambda w, r: w[0] * GRID[:, None] + r[0] * GRID - np.eye(3),
         2 * GRID[:, None] + X[..., None] * GRID - np.eye(3),
+    ),
+    "a centre for each row": (
+        lambda w, r: jnp.sum(w[0] * (w[0] * r[0] - Y) ** 2) - r[1],
+        np.sum(2 * (2 * X - Y) ** 2, 1) - Y,
+    ),
+    "as many times as rows": (
+        lambda w, r: w[0] * r[0] * Y - (r[1] + Y),
+        (2 * X - 1) * Y - Y[:, None],
     ),
     "replicates": (lambda w, r: r[0] @ w - r[1] * np.ones(20), np.repeat(ERRORS, 20)),
     "shared target": (lambda w, r: w[0] * r[0] * GRID - GRID, 2 * X * GRID - GRID),
