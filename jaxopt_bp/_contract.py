@@ -72,7 +72,7 @@ def transformation(
     rule: Callable[..., tuple[PyTree, PyTree]],
     *,
     needs: tuple[str, ...],
-    resolve: Callable[[dict[str, Any], PyTree], dict[str, Any]] | None = None,
+    resolve: Callable[[dict[str, Any], PyTree, PyTree], dict[str, Any]] | None = None,
     **options: Any,
 ) -> optax.GradientTransformationExtraArgs:
     """Makes an Optax transformation from two module-level functions.
@@ -84,8 +84,8 @@ def transformation(
       init: `init(params, **options)` returns the state.
       rule: `rule(updates, state, params, call, **options)` returns updates and the next state.
       needs: Which of "params", "value", "grad" and "value_fn" the rule cannot do without.
-      resolve: `resolve(options, params)` calls the user's functions among the options ahead of
-        each update. Otherwise those would have the whole rule traced again.
+      resolve: `resolve(options, state, params)` calls the user's functions among the options ahead
+        of each update. Otherwise those would have the whole rule traced again.
       **options: Hyperparameters. Arrays are traced and everything else is static.
     """
     leaves, structure = jax.tree.flatten(options, is_leaf=_is_sealed)
@@ -116,7 +116,7 @@ def _build(
     ) -> tuple[PyTree, PyTree]:
         params = _floats_as_arrays(params)
         call = _read_call(name, needs, params, extra_args)
-        resolved = options if resolve is None else resolve(options, params)
+        resolved = options if resolve is None else resolve(options, state, params)
         apply = _apply_afresh if _holds_functions(resolved) else _apply_cached
         return apply(rule, resolved, updates, state, params, call)
 

@@ -44,7 +44,7 @@ def fit_traced(
     assume_stationary: bool,
 ) -> FitResult:
     start_params, is_least_squares = state.params, read_report(state.optimizer).info is not None
-    if is_least_squares and job.objective and job.objective.expects_repairs(start_params):
+    if is_least_squares and job.objective and job.objective.expects_repairs(start_params, job.data):
         job = job.with_repairs()
 
     def whole() -> tuple[Run, History, FitState]:

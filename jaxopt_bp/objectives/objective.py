@@ -19,8 +19,9 @@ from jaxopt_bp.objectives.leaves import learnable_leaves, misread_starts, refuse
 from jaxopt_bp.objectives.term import WHOLE_BYTES, Group, Term, bind_group, trace_group
 
 _STATIC = {"static": True}
-# Up to so many parameters, a program that cannot pause is compiled ready to repair derivatives.
-_FEW_PARAMETERS = 32
+# Up to these sizes, a program that cannot pause is compiled ready to repair derivatives. On a
+# million rows that makes a step nearly twice as slow.
+_FEW_PARAMETERS, _FEW_ROWS = 32, 200_000
 
 
 @jax.tree_util.register_dataclass
@@ -92,10 +93,12 @@ class Objective:
         data = None if data is None else self.join(parts)
         return trace(params), {"data": data, "args": arrays_only(args)}
 
-    def expects_repairs(self, params: PyTree) -> bool:
+    def expects_repairs(self, params: PyTree, data: PyTree) -> bool:
         """Whether a derivative of 0·∞ is likely enough to be worth compiling for in advance."""
         size = sum(leaf.size for leaf in jax.tree.leaves(params) if is_inexact_array(leaf))
-        return size <= _FEW_PARAMETERS and any(may_need_repair(t.read()[0]) for t in self.traces)
+        rows = max((len(leaf) for leaf in jax.tree.leaves(data) if leaf.ndim), default=0)
+        is_small = size <= _FEW_PARAMETERS and rows <= _FEW_ROWS
+        return is_small and any(may_need_repair(traced.read()[0]) for traced in self.traces)
 
     def split(self, data: PyTree, name: str = "data") -> list[PyTree]:
         """Each group's data, as arrays."""

@@ -145,7 +145,7 @@ def _rule(
     return updates, state._replace(inner=placed(state.inner, params))
 
 
-def _resolve_mask(options: dict[str, Any], params: PyTree) -> dict[str, Any]:
+def _resolve_mask(options: dict[str, Any], state: PyTree, params: PyTree) -> dict[str, Any]:
     mask = options["mask"]
     is_function = callable(mask) and jax.tree.structure(mask) != jax.tree.structure(params)
     return options | {"mask": mask(params)} if is_function else options

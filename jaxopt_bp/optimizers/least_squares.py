@@ -74,7 +74,8 @@ def on_linear_model[S](
 ) -> tuple[PyTree, S]:
     """Runs `body(model, *operands)`, which returns updates and a state, on every device."""
     objective, keywords = find_objective(method, call.value_fn)[0], call.keywords
-    if objective is call.value_fn and objective.expects_repairs(params):  # `fit` decides itself.
+    # Inside `fit` the objective is wrapped, and that decides for itself.
+    if objective is call.value_fn and objective.expects_repairs(params, keywords["data"]):
         call = call._replace(value_fn=dataclasses.replace(objective, repairs=True))
 
     def run(params: PyTree, data: PyTree, shared: Any, devices: Devices) -> tuple[PyTree, S]:

@@ -6,7 +6,7 @@ from jaxopt_bp._checks import check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._trees import PyTree, working_dtype
 from jaxopt_bp.linesearch.vectors import cast_like, scalar, zeros_like
-from jaxopt_bp.optimizers.steepest_descent import steepest_descent
+from jaxopt_bp.optimizers.steepest_descent import current_rate, steepest_descent
 
 
 def momentum(
@@ -36,8 +36,18 @@ def momentum(
     check_range("learning_rate", learning_rate, 0, closed=True)
     check_range("decay", decay, 0, 1, closed=True)
     return transformation(
-        "momentum", _init, _rule, needs=(), learning_rate=learning_rate, decay=decay
+        "momentum",
+        _init,
+        _rule,
+        needs=(),
+        resolve=_current_rate,
+        learning_rate=learning_rate,
+        decay=decay,
     )
+
+
+def _current_rate(options: dict, state: PyTree, params: PyTree) -> dict:
+    return current_rate(options, state[0], params)
 
 
 def _init(params: PyTree, *, learning_rate: optax.ScalarOrSchedule, decay: float) -> PyTree:

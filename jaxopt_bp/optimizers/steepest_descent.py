@@ -1,6 +1,6 @@
 """Plain backpropagation: a step down the gradient."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +53,26 @@ def steepest_descent(
       Rumelhart, Hinton and Williams, Learning representations by back-propagating errors, 1986.
     """
     check_range("learning_rate", learning_rate, 0, closed=True)
-    return transformation("steepest_descent", _init, _rule, needs=(), learning_rate=learning_rate)
+    return transformation(
+        "steepest_descent",
+        _init,
+        _rule,
+        needs=(),
+        resolve=current_rate,
+        learning_rate=learning_rate,
+    )
+
+
+def current_rate(options: dict[str, Any], state: PyTree, params: PyTree) -> dict[str, Any]:
+    """`options` with a schedule that only returns what the user's gives for this `state`."""
+    if not callable(schedule := options["learning_rate"]):
+        return options
+    rate = jnp.asarray(schedule(state.num_updates))
+    return options | {"learning_rate": jax.tree_util.Partial(_constant, rate)}
+
+
+def _constant(rate: jax.Array, count: jax.Array) -> jax.Array:
+    return rate
 
 
 def _init(params: PyTree, *, learning_rate: optax.ScalarOrSchedule) -> PyTree:

@@ -30,7 +30,12 @@ def by_scipy(responses=RESPONSES):
 
 @pytest.mark.parametrize(
     "optimizer",
-    [None, bp.levenberg_marquardt(solver="cg"), bp.levenberg_marquardt(solver="qr"), optax.lbfgs()],
+    [
+        None,
+        bp.levenberg_marquardt(solver="cg", memory_limit=500),
+        bp.levenberg_marquardt(solver="qr"),
+        optax.lbfgs(),
+    ],
 )
 def test_a_dose_of_zero(optimizer):
     assert not np.isfinite(jax.grad(HILL)(np.array([90, 1, 0.9]), (DOSES, RESPONSES))).all()

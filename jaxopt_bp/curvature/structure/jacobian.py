@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_bp._batching import scattered_rows
+from jaxopt_bp._batching import any_in_batch, scattered_rows
 from jaxopt_bp._derivatives import Modes
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.curvature.structure import rows as row_ops
@@ -158,9 +158,10 @@ class Jacobian:
     def _products(self, start: Any) -> tuple[Callable, Callable]:
         """Products with the Jacobian of one block, and with its transpose."""
         term, layout, examples = self.term, self.layout, self._examples(start)
-        if term.repairs or not self.plan.modes.products:
-            rows, _ = self._rows(examples, self.plan.block)
-            return lambda v: row_ops.jvp(rows, layout.split(v)), lambda u: row_ops.vjp(rows, u)
+        rows = lambda: self._rows(examples, self.plan.block)[0]
+        if not self.plan.modes.products:
+            kept = rows()
+            return lambda v: row_ops.jvp(kept, layout.split(v)), lambda u: row_ops.vjp(kept, u)
 
         def whitened(leaves: list[jax.Array]) -> jax.Array:
             one = lambda example: row_ops.whiten(term, term.outputs(leaves, example), example)
@@ -172,7 +173,18 @@ class Jacobian:
             jvp = lambda v: jax.jvp(whitened, (layout.leaves,), (layout.unflatten(v),))[1]
         else:
             jvp = lambda v: jax.vjp(vjp, jnp.zeros_like(outputs))[1](v)[0]
-        return jvp, vjp
+        if not term.repairs:
+            return jvp, vjp
+
+        # Only rows can be repaired, and few blocks need that.
+        def checked(product: jax.Array, by_rows: Callable[[], jax.Array]) -> jax.Array:
+            is_spoiled = any_in_batch(~jnp.isfinite(jnp.sum(product)))
+            return jax.lax.cond(is_spoiled, by_rows, lambda: product)
+
+        return (
+            lambda v: checked(jvp(v), lambda: row_ops.jvp(rows(), layout.split(v))),
+            lambda u: checked(vjp(u), lambda: row_ops.vjp(rows(), u)),
+        )
 
     def _examples(self, start: Any) -> PyTree:
         return jax.tree.map(lambda leaf: _window(leaf, start, self.plan.block, 0), self.term.rows)
