@@ -189,6 +189,11 @@ class Program:
         return any(_kind(equation) in kinds for equation in self._equations(within))
 
     @property
+    def length(self) -> int:
+        """How many operations there are, at any depth."""
+        return sum(1 for _ in self._equations())
+
+    @property
     def can_run(self) -> bool:
         """False for the forward derivative of what has only a reverse one."""
         return not any(equation.primitive.name in _REVERSE_ONLY for equation in self._equations())

@@ -163,6 +163,17 @@ def test_a_float64_array_changed_in_place_is_seen_in_32_bit_mode(shape, x32):
         assert loss(0.5, DATA) == pytest.approx((k / 2 - 6) ** 2 * 30)
 
 
+@pytest.mark.parametrize("optimizer", [None, optax.lbfgs()])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.vmap])
+def test_so_are_data_and_args_changed_in_place(optimizer, transform, x32):
+    scale, shift, targets = np.ones(2), np.zeros(2), 6 * X
+    loss = bp.squared_error(lambda p, row, shift: scale * p * row[0] + shift * row[0] - row[1])
+    run = transform(lambda p: bp.fit(loss, p, (X, targets), optimizer, args=shift).params)
+    assert run(jnp.ones(1)) == pytest.approx(6)
+    scale[:], shift[:], targets[:] = 2, 1, 9 * X
+    assert run(jnp.ones(1)) == pytest.approx(4)
+
+
 @dataclasses.dataclass
 class Settings:
     k: float

@@ -20,8 +20,8 @@ from jaxopt_bp.objectives.term import WHOLE_BYTES, Group, Term, bind_group, trac
 
 _STATIC = {"static": True}
 # Up to these sizes, a program that cannot pause is compiled ready to repair derivatives. On a
-# million rows that makes a step nearly twice as slow.
-_FEW_PARAMETERS, _FEW_ROWS = 32, 200_000
+# million rows that makes a step nearly twice as slow, and a solver would be compiled once more.
+_FEW_PARAMETERS, _FEW_ROWS, _FEW_OPERATIONS = 32, 200_000, 500
 
 
 @jax.tree_util.register_dataclass
@@ -98,7 +98,10 @@ class Objective:
         size = sum(leaf.size for leaf in jax.tree.leaves(params) if is_inexact_array(leaf))
         rows = max((len(leaf) for leaf in jax.tree.leaves(data) if leaf.ndim), default=0)
         is_small = size <= _FEW_PARAMETERS and rows <= _FEW_ROWS
-        return is_small and any(may_need_repair(traced.read()[0]) for traced in self.traces)
+        programs = (traced.read()[0] for traced in self.traces)
+        return is_small and any(
+            may_need_repair(p) and p.length <= _FEW_OPERATIONS for p in programs
+        )
 
     def split(self, data: PyTree, name: str = "data") -> list[PyTree]:
         """Each group's data, as arrays."""
