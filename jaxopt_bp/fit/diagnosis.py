@@ -38,11 +38,10 @@ def locate_non_finite(job: Job, params: PyTree, noun: str) -> str | None:
             return f"the loss{residual} is {_word(values[row])}{place}{others}: {cause or guess}"
     if not jnp.isfinite(job.full_loss(params)):
         return f"the loss overflows {losses[0].dtype} as its terms are added; scale them down"
-    for (residual, name, data, by_row), places in zip(
-        _groups(job, noun), _slopes(job, params), strict=True
-    ):
-        for row in np.flatnonzero(np.asarray(places) >= 0)[:1]:
-            (parameter,) = name_coordinates(unpacked(params), np.asarray(places)[row : row + 1])
+    slopes: Any = jax.device_get(_slopes(job, params))
+    for (residual, name, data, by_row), places in zip(_groups(job, noun), slopes, strict=True):
+        for row in np.flatnonzero(places >= 0)[:1]:
+            (parameter,) = name_coordinates(unpacked(params), places[row : row + 1])
             cause = _first_entry(name, data, row if by_row else None)
             return (
                 f"the loss is finite, but the derivative{residual} by {parameter} is not"
@@ -107,7 +106,11 @@ def _slopes(job: Job, params: PyTree) -> list[jax.Array]:
         return jnp.where(jnp.any(is_bad), jnp.argmax(is_bad), -1)
 
     def of_term(term: Term) -> jax.Array:
-        one = lambda example: first(lambda params: term.function(jax.tree.leaves(params), example))
+        def one(example: PyTree) -> jax.Array:
+            outputs = lambda params: term.function(jax.tree.leaves(params), example)
+            loss = lambda params: term.criterion.value(outputs(params), example)
+            return first(outputs if job.repairs else loss)
+
         if term.rows is None:
             return one(None)[None]
         return jax.lax.map(one, term.rows, batch_size=_ROWS_AT_ONCE if term.is_mappable else None)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 
 from jaxopt_bp._compile import Mixed
 from jaxopt_bp._packing import unpacked
@@ -19,6 +19,7 @@ from jaxopt_bp.fit import loop
 from jaxopt_bp.fit.blas_threads import quiet_blas
 from jaxopt_bp.fit.diagnosis import describe_error, locate_non_finite
 from jaxopt_bp.fit.job import Job, on_device
+from jaxopt_bp.fit.progress_bar import progress_bar
 from jaxopt_bp.fit.result import FitResult, FitState, Status, with_cause
 from jaxopt_bp.fit.review import review
 from jaxopt_bp.fit.run import Run, nudged, resumed_run, start
@@ -31,6 +32,9 @@ _MOST_STEPS = 2**15
 _MOST_STEPS_ON_MANY_HOSTS = 16
 # The most numbers in one column of a segment's history, or of the padding after the last step.
 _MOST_NUMBERS = 2**20
+# The most parameters of a repair, which takes two passes for each. The least-squares methods take
+# them for each unit of a dense layer instead.
+_MOST_REPAIRED, _MOST_REPAIRED_BY_UNIT = 200, 10_000
 
 
 class Snapshot(NamedTuple):
@@ -63,7 +67,7 @@ def fit_in_segments(
     fit = _Fit(on_device(job), optimizer, state, set_aside, max_steps)
     blas = quiet_blas(state.params) if reports_loss(state.optimizer) else contextlib.nullcontext()
     try:
-        with blas, _progress_bar(watch.progress, max_steps) as show:
+        with blas, progress_bar(watch.progress, max_steps) as show:
             while fit.goes_on:
                 losses = fit.advance(watch.callback_every)
                 show(losses)
@@ -177,7 +181,9 @@ class _Fit:
         """Whether it met a derivative that is not finite. Few fits do, so few compile for that."""
         if self._job.repairs or _host(run.status) not in (Status.NON_FINITE, TO_BE_CHECKED):
             return False
-        info = read_report(run.state.optimizer).info
+        info, size = read_report(run.state.optimizer).info, optax.tree.size(run.state.params)
+        if size > (_MOST_REPAIRED_BY_UNIT if reports_loss(run.state.optimizer) else _MOST_REPAIRED):
+            return False
         if info is not None and not _host(info.finite):
             return math.isfinite(_host(info.loss))
         # A minibatch's gradient shows only in the step that it has spoiled.
@@ -234,32 +240,3 @@ def _host(scalar: jax.Array) -> Any:
 def _is_true(answer: Any) -> bool:
     """A lambda returns whatever its last call did, such as the number of characters written."""
     return answer is True or (is_array(answer) and answer.dtype == bool and bool(answer))
-
-
-@contextlib.contextmanager
-def _progress_bar(progress: bool | None, total: int) -> Iterator[Callable[[np.ndarray], None]]:
-    """Gives a function that takes the losses of the latest steps."""
-    is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    if not (is_watched and jax.process_index() == 0 if progress is None else progress):
-        yield lambda losses: None
-        return
-    from tqdm import tqdm  # Here, so that importing the package does not pay for it.
-
-    with contextlib.ExitStack() as stack:
-        bars = []
-
-        def show(losses: np.ndarray) -> None:
-            if not len(losses):
-                return
-            text = f"loss {losses[-1]:.4g}"
-            if bars:
-                bars[0].set_postfix_str(text, refresh=False)
-                bars[0].update(len(losses))
-                return
-            # The first step compiles, which says nothing about the others, so the bar begins here.
-            options = {"delay": 0 if progress else 3, "leave": bool(progress), "postfix": text}
-            bars.append(
-                stack.enter_context(tqdm(total=total, initial=len(losses), unit="step", **options))
-            )
-
-        yield show

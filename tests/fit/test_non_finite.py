@@ -127,6 +127,12 @@ def test_the_message_locates_the_cause(cause):
     assert re.search(pattern, result.message)
 
 
+def test_a_model_too_large_to_repair_is_told_where():
+    loss = bp.squared_error(lambda p, x: jnp.sum(jnp.sqrt(p + x)))
+    result = bp.fit(loss, np.abs(np.arange(300.0) - 7), [1.0, 0.0], optax.sgd(0.1))
+    assert "derivative by params[7] is not, at row 1 of data" in result.message
+
+
 def test_held_out_data_is_located_too():
     with pytest.raises(ValueError, match=r"validation\[1\] is NaN in row 3"):
         bp.fit(LOSS, START, EXACT, validation=spoiled(np.nan))
