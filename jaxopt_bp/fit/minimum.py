@@ -28,7 +28,9 @@ _NUM_EIGENVECTORS, _NUM_MIXTURES, _NUM_NUDGES, _NUM_FAR_POINTS = 3, 4, 4, 8
 _WEAK, _WALL, _SURE = 1e3, 100, 10
 _NUM_RUNGS, _LEAST_DECADES = 32, 32
 # As a share of the loss.
-_LARGE_PROMISE = 0.1
+_LARGE_PROMISE, _SURE_PROMISE = 0.1, 0.01
+# As a share of Newton's step.
+_SHORT_STEP = 1 / 64
 # A parameter has run far if it has grown or shrunk by this factor.
 _FAR = 30
 
@@ -157,12 +159,14 @@ def _backtrack(
     """Measures the rounding, and tries Newton's step and, for kinks, the signs of the slopes."""
     size, column = sizes_of(point), lambda numbers: jnp.asarray(numbers, point.dtype)[:, None]
     signs = jnp.sign(scattered_numbers((_NUM_NUDGES, len(point)), point.dtype))
+    newton = hessian.descend(gradient)
     steps = jnp.concatenate(
         [
             jnp.zeros_like(point)[None],
             4 * eps * point[None] * signs,
-            column(_NEWTON_FRACTIONS) * hessian.descend(gradient)[None],
+            column(_NEWTON_FRACTIONS) * newton[None],
             column(_SLOPE_FRACTIONS) * (-jnp.sign(gradient) * size)[None],
+            column([_SHORT_STEP, -_SHORT_STEP]) * newton[None],
         ]
     )
     losses = jax.lax.map(loss_fn, point[None] + steps)
@@ -181,9 +185,26 @@ def _backtrack(
     falls = (gain > tolerance) & ~(jnp.all(is_short) & (gain <= last_digits))
 
     no, none = jnp.array(False), jnp.zeros(len(point), bool)
-    found = _Findings(falls, no, none, none, (loss - tolerance, point), no)
     place = _Place(loss_fn, point, eps, loss, noise, tolerance)
+    falls |= (gain <= tolerance) & _is_contradicted(place, gradient, steps[-2], losses[-2:])
+    found = _Findings(falls, no, none, none, (loss - tolerance, point), no)
     return place, found.having_tried(point[None] + steps, losses)
+
+
+def _is_contradicted(
+    place: _Place, gradient: jax.Array, step: jax.Array, after: jax.Array
+) -> jax.Array:
+    """Whether a large gain is promised, and the loss `after` ±`step` does not follow its slopes.
+
+    Even across a kink, the change lies between what the slopes at the two ends predict. If not,
+    rounding has made a staircase of the loss, or a derivative is wrong.
+    """
+    steps = jnp.stack([step, -step])
+    beyond = jax.lax.map(hessians.gradient_of(place.loss_fn, step), place.point[None] + steps)
+    near, far, change = steps @ gradient, jnp.sum(steps * beyond, 1), after - place.loss
+    excess = jnp.maximum(change - jnp.maximum(near, far), jnp.minimum(near, far) - change)
+    least = jnp.maximum(_SHORT_STEP * _SURE_PROMISE * jnp.abs(place.loss), place.tolerance)
+    return (-near[0] > least) & jnp.any(excess > place.tolerance - near[0] / 4)
 
 
 def _survey(

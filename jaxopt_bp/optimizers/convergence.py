@@ -108,10 +108,11 @@ class ConvergenceTest:
         is_hopeless = (check == 0) & ~pivots.singular & is_slight
         phase = jnp.where(is_hopeless | (check == _NUM_CHECKS - 1), STALLED, check + 1)
         phase = jnp.where(gain > self.rounding, MOVES_ON, jnp.where(repeats, check, phase))
-        determined = jnp.where(check == 0, self._is_determined(factor, check), course.determined)
+        found = self._is_determined(factor, check, predicted)
+        determined = jnp.where(check == 0, found, course.determined)
         return Course(phase, determined), solver._replace(precise=solver.precise | repeats)
 
-    def _is_determined(self, factor: Factor, check: jax.Array) -> jax.Array:
+    def _is_determined(self, factor: Factor, check: jax.Array, predicted: Any) -> jax.Array:
         model, regularization = self._model, self._regularization
 
         def each_matters() -> jax.Array:
@@ -123,6 +124,8 @@ class ConvergenceTest:
             determined = self._majority >= 0  # Some units of a good network are idle, but not most.
         elif model.plan.form in ("dense", "primal"):
             determined = jax.lax.cond(any_in_batch(check == 0), each_matters, lambda: False)
+            # If it stalls after a large promise, that is a kink or a loss that rounding has ruined.
+            determined &= jnp.abs(predicted) <= _SURE_GAIN * self._loss
         else:
             determined = False
         return determined | self._is_exact | regularization.is_outside

@@ -264,3 +264,15 @@ def test_a_constraint_after_the_method_is_never_broken():
     chain = optax.chain(bp.levenberg_marquardt(), optax.keep_params_nonnegative())
     result = bp.fit(LOSS, START + 0.2, (T, NOISY[1] - 0.8), chain)
     assert result.params.min() >= 0 and not result.success
+
+
+def test_a_loss_that_rounding_has_made_a_staircase_is_no_minimum(x32):
+    """Near its Gompertz limit, Richards' curve raises 1 + 1e-5 to the power of a million."""
+    richards = lambda p, x, exp=jnp.exp: p[0] / (1 + exp(p[1] - p[2] * x)) ** (1 / p[3])
+    xs = np.arange(1.0, 16)
+    ys = richards([700, 5.3, 0.76, 1.3], xs, np.exp) + 20 * np.sin(5 * xs)
+    loss = bp.squared_error(lambda p, row: richards(p, row[0]) - row[1])
+    best = bp.fit(loss, np.array([700, 5, 0.75, 1.3]), (xs, ys)).loss
+    for shape in (1e-6, 2e-6, 3e-6, 5e-6):
+        result = bp.fit(loss, np.array([720, -10.3, 0.44, shape]), (xs, ys))
+        assert not result.success or result.loss < 1.05 * best
