@@ -28,9 +28,11 @@ _NUM_EIGENVECTORS, _NUM_MIXTURES, _NUM_NUDGES, _NUM_FAR_POINTS = 3, 4, 4, 8
 _WEAK, _WALL, _SURE = 1e3, 100, 10
 _NUM_RUNGS, _LEAST_DECADES = 32, 32
 # As a share of the loss.
-_LARGE_PROMISE, _SURE_PROMISE = 0.1, 0.01
+_LARGE_PROMISE, _SURE_SHARE = 0.1, 0.01
 # As a share of Newton's step.
 _SHORT_STEP = 1 / 64
+# In rounding units of the squares of the model's terms.
+_SURE_SIZE = 10
 # A parameter has run far if it has grown or shrunk by this factor.
 _FAR = 30
 
@@ -137,6 +139,7 @@ def examine(
     place, found = _backtrack(loss_fn, point, eps, gradient, hessian, lenient)
     found = _survey(place, hessian, effect, in_network, found)
     if gauss_newton is not None:
+        found = found._replace(falls=found.falls | _is_staircase(place, gradient, hessian))
         follow = functools.partial(_follow_valley, gauss_newton, place, start, free, effect)
         is_wanted = any_in_batch(jnp.any(found.in_valley))
         found = jax.lax.cond(is_wanted, follow, lambda found: found, found)
@@ -159,14 +162,12 @@ def _backtrack(
     """Measures the rounding, and tries Newton's step and, for kinks, the signs of the slopes."""
     size, column = sizes_of(point), lambda numbers: jnp.asarray(numbers, point.dtype)[:, None]
     signs = jnp.sign(scattered_numbers((_NUM_NUDGES, len(point)), point.dtype))
-    newton = hessian.descend(gradient)
     steps = jnp.concatenate(
         [
             jnp.zeros_like(point)[None],
             4 * eps * point[None] * signs,
-            column(_NEWTON_FRACTIONS) * newton[None],
+            column(_NEWTON_FRACTIONS) * hessian.descend(gradient)[None],
             column(_SLOPE_FRACTIONS) * (-jnp.sign(gradient) * size)[None],
-            column([_SHORT_STEP, -_SHORT_STEP]) * newton[None],
         ]
     )
     losses = jax.lax.map(loss_fn, point[None] + steps)
@@ -186,25 +187,27 @@ def _backtrack(
 
     no, none = jnp.array(False), jnp.zeros(len(point), bool)
     place = _Place(loss_fn, point, eps, loss, noise, tolerance)
-    falls |= (gain <= tolerance) & _is_contradicted(place, gradient, steps[-2], losses[-2:])
     found = _Findings(falls, no, none, none, (loss - tolerance, point), no)
     return place, found.having_tried(point[None] + steps, losses)
 
 
-def _is_contradicted(
-    place: _Place, gradient: jax.Array, step: jax.Array, after: jax.Array
-) -> jax.Array:
-    """Whether a large gain is promised, and the loss `after` ±`step` does not follow its slopes.
+def _is_staircase(place: _Place, gradient: jax.Array, hessian: Hessian) -> jax.Array:
+    """Whether a sum of squares rises, over a short step, by far more than its slopes allow.
 
     Even across a kink, the change lies between what the slopes at the two ends predict. If not,
-    rounding has made a staircase of the loss, or a derivative is wrong.
+    rounding has made a staircase of the loss, and each stair would pass for a minimum.
     """
-    steps = jnp.stack([step, -step])
-    beyond = jax.lax.map(hessians.gradient_of(place.loss_fn, step), place.point[None] + steps)
-    near, far, change = steps @ gradient, jnp.sum(steps * beyond, 1), after - place.loss
-    excess = jnp.maximum(change - jnp.maximum(near, far), jnp.minimum(near, far) - change)
-    least = jnp.maximum(_SHORT_STEP * _SURE_PROMISE * jnp.abs(place.loss), place.tolerance)
-    return (-near[0] > least) & jnp.any(excess > place.tolerance - near[0] / 4)
+    point, loss, size = place.point, place.loss, sizes_of(place.point)
+    steps = _SHORT_STEP * jnp.outer(np.array([1, -1], point.dtype), hessian.descend(gradient))
+    slope_of = hessians.gradient_of(place.loss_fn, point)
+    after, beyond = jax.lax.map(lambda x: (place.loss_fn(x), slope_of(x)), point[None] + steps)
+    near, far = steps @ gradient, jnp.sum(steps * beyond, 1)
+    excess = jnp.max(after - loss - jnp.maximum(jnp.maximum(near, far), 0))
+    is_promising = -near[0] > jnp.maximum(_SHORT_STEP * _SURE_SHARE * loss, place.tolerance)
+    is_rough = jnp.fmax(excess, place.noise) > _SURE_SHARE * loss
+    # A loss near the rounding of the model's terms is rough at a true minimum too.
+    is_large = loss > _SURE_SIZE * place.eps * jnp.sum(jnp.abs(hessian.diagonal * size) * size)
+    return is_large & (is_rough | (is_promising & (excess > place.tolerance)))
 
 
 def _survey(

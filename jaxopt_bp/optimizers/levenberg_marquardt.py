@@ -111,9 +111,9 @@ def levenberg_marquardt(
 
     LM returns a finished step, so it needs no learning rate. Links after it alter a step that
     assumed that every parameter moves, so in a loop of your own put `optax.freeze` before it, or
-    use `optax.partition` and `full_params=`. LM computes its own gradient; links
-    before it act through the difference between their output and `grad=`, and
-    without that keyword the incoming updates are not read.
+    use `optax.partition` and `full_params=`. LM computes its own gradient; links before it act
+    through the difference between their output and `grad=`, and without that keyword the incoming
+    updates are not read.
 
     An update solves (JᵀJ + μD²)·d = -Jᵀr + μD²·s/2 for the residuals r, their Jacobian J and the
     last step s. It corrects d for the curvature of r, and halves it once if the loss does not
