@@ -197,4 +197,6 @@ def _to_numpy(leaf: Any, where: str) -> np.ndarray:
         raise ValueError(f"{where} holds dates or durations. Convert them to numbers first.")
     # JAX takes neither a foreign byte order nor extended precision.
     is_extended = array.dtype.kind == "f" and array.dtype.itemsize > 8
-    return array.astype(float if is_extended else array.dtype.newbyteorder("="), copy=False)
+    array = array.astype(float if is_extended else array.dtype.newbyteorder("="), copy=False)
+    # JAX reuses what it once made of an array object, even after a change in place or of dtype.
+    return array.view()

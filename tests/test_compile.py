@@ -267,3 +267,12 @@ def test_a_trace_keeps_no_argument_alive():
     gc.collect()
     assert reference() is None
     assert traced(np.arange(3.0)) == 3
+
+
+def test_data_that_a_compiled_function_has_captured_is_still_read_afresh(x32):
+    targets = 6 * X
+    held = jax.jit(lambda p: p * targets)
+    held(1.0)
+    targets[:] = 3 * X
+    loss = bp.squared_error(lambda p, row: p * row[0] - row[1])
+    assert bp.fit(loss, 1.0, (X, targets)).params == pytest.approx(3)

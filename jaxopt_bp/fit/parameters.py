@@ -75,6 +75,8 @@ def _numbers_as_arrays(params: PyTree, has_arrays: bool) -> PyTree:
 
 def _strong(leaf: Any) -> Any:
     """Without a weak type, so that a fit from an earlier one's result compiles nothing."""
+    if isinstance(leaf, np.ndarray):
+        return as_array(leaf, "params", is_column=False)
     is_loose = isinstance(leaf, jax.Array) and is_known(leaf) and not leaf.committed
     return np.asarray(leaf) if is_loose and leaf.weak_type else leaf
 
