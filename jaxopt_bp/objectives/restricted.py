@@ -88,12 +88,12 @@ def restrict(
     return Restricted(traced, blank)
 
 
-def traces_of(loss: Objective | Traced) -> tuple[Traced, ...]:
-    return loss.traces if isinstance(loss, Objective) else (loss,)
-
-
 def tracing(loss: Callable, data: PyTree, args: PyTree) -> Tracing:
-    return lambda params: traces_of(_trace(loss, params, data, args, None))
+    def traces(params: PyTree) -> tuple[Traced, ...]:
+        traced = _trace(loss, params, data, args, None)
+        return traced.traces if isinstance(traced, Objective) else (traced,)
+
+    return traces
 
 
 def _trace(
