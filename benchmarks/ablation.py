@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import harness, race, tasks, units
-from benchmarks.harness import OURS, Record, number_text
+from benchmarks.harness import Record, number_text
 from benchmarks.tasks import Task
 from jaxopt_bp.optimizers.corrections import corrected_step
 
@@ -87,7 +87,7 @@ def measure(name: str, options: argparse.Namespace) -> Record:
     drawn = [make(seed) for seed in range(options.seeds)]
     drawn = [task._replace(error=jax.jit(task.error)) for task in drawn]
     budget = options.seconds / (3 if name == "float32" else 1)
-    runs = race.measure(OURS, drawn, drawn[0].marks, budget)["runs"]
+    runs = race.measure(race.OUR_LOOP, drawn, drawn[0].marks, budget)["runs"]
     values = [min(run["errors"]) if name == "float32" else run["seconds"][-1] for run in runs]
     return {"value": statistics.geometric_mean(values)}
 

@@ -1,6 +1,7 @@
 """What every benchmark shares: the command line, clocks, memory, failures and reports."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import json
 import math
@@ -18,7 +19,7 @@ import psutil
 OURS = "jaxopt_bp"
 PACKAGES = (
     *("jaxopt-bp", "jax", "jaxlib", "optax", "numpy", "scipy", "scikit-learn", "flax", "equinox"),
-    *("nlls-gram", "optimistix", "torch", "torch-levenberg-marquardt"),
+    *("nlls-gram", "optimistix", "ssbroyden-optimistix", "torch", "torch-levenberg-marquardt"),
 )
 
 Record = dict[str, Any]
@@ -56,9 +57,14 @@ def require_files(
 
 
 def use_dtype(dtype: str) -> None:
-    """Makes `dtype` the default, with true products for every solver (no TF32 on a GPU)."""
     jax.config.update("jax_enable_x64", dtype == "float64")
-    jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def precision_of(solver: str) -> contextlib.AbstractContextManager:
+    """Gives a peer true float32 products, where a GPU would use TF32. Ours must see to that."""
+    if solver.startswith(OURS):
+        return contextlib.nullcontext()
+    return jax.default_matmul_precision("highest")
 
 
 def on_accelerator() -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
@@ -28,16 +27,8 @@ def scipy_runner(task: Task, method: str = "trf") -> Runner:
     require_memory(4 * 8 * rows * columns, on_host=True)
     start, unravel = ravel_pytree(task.params)
 
-    def jacobian_of(vector: jax.Array, data: Any) -> jax.Array:
-        of_example = lambda f: jax.jacrev(lambda vector, example: f(unravel(vector), example))
-        blocks = [
-            jax.vmap(of_example(f), (None, 0))(vector, data[name]).reshape(-1, columns)
-            for name, f in task.groups.items()
-        ]
-        return jnp.concatenate(blocks)
-
     residuals = compile_program(lambda v, data: task.residuals(unravel(v), data), start, task.data)
-    jacobian = compile_program(jacobian_of, start, task.data)
+    jacobian = compile_program(task.jacobian, start, task.data)
     to_tree = compile_program(unravel, start)
     jax.block_until_ready([residuals.run(start, task.data), jacobian.run(start, task.data)])
 

@@ -203,7 +203,8 @@ def measure_ours(entry: Entry, steps: int) -> Record:
 
 def measure_peer(entry: Entry, steps: int) -> Record:
     stepper = entry.peer()
-    return {"fit": _compiled_loop(stepper, entry, steps)} | _loops(stepper, entry, steps)
+    with harness.precision_of(entry.peer_name):
+        return {"fit": _compiled_loop(stepper, entry, steps)} | _loops(stepper, entry, steps)
 
 
 def measure_part(part: str, size: str) -> dict[str, Record]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from benchmarks import harness, host_solvers, networks, solvers, tasks
+from benchmarks import harness, host_solvers, networks, plain_solvers, solvers, tasks
 from benchmarks.harness import OURS, Record, Report, number_text
 from benchmarks.solvers import Stepper
 from benchmarks.tasks import Task
@@ -72,6 +72,11 @@ def _optimistix(task: Task, budget: float) -> Record:
     return measure_steps(solvers.optimistix(task), task, 1, budget) | {"loss_after": None}
 
 
+def _plain(task: Task, budget: float) -> Record:
+    stepper = plain_solvers.levenberg_marquardt(task, damping=_safe_damping(task))
+    return measure_steps(stepper, task, 1, budget)
+
+
 def _torch(task: Task, budget: float) -> Record:
     # It divides the Gram matrix by the number of rows, so 1 is the others' damping.
     step, weights = host_solvers.torch_trainer(task, starting_value=1.0, dec_factor=1.0)
@@ -90,6 +95,7 @@ SOLVERS: dict[str, Callable[[Task, float], Record]] = {
     "torch-lm": _torch,
     "nlls-gram": _nlls_gram,
     "optimistix": _optimistix,
+    "plain-lm": _plain,
     f"{OURS}-defaults": _at_defaults(solvers.ours),
     "nlls-gram-defaults": _at_defaults(solvers.nlls_gram),
 }
@@ -100,7 +106,7 @@ def _row(name: str, records: dict[str, Record]) -> list[str]:
     record, suffix = records[name], "-defaults" if name.endswith("-defaults") else ""
     speedup = compile_ratio = ""
     if name.startswith(OURS):
-        peers = [peer + suffix for peer in ("torch-lm", "nlls-gram", "optimistix")]
+        peers = [peer + suffix for peer in ("torch-lm", "nlls-gram", "optimistix", "plain-lm")]
         if times := [records[peer]["milliseconds"] for peer in peers if peer in records]:
             speedup = harness.speedup_text(min(times), record["milliseconds"])
         if peer := records.get("nlls-gram" + suffix):
@@ -123,7 +129,8 @@ def compare(case: str, options: argparse.Namespace) -> None:
     records = {}
     for name in options.solvers:
         print(f"  {case}: {name}", flush=True)
-        records[name] = harness.attempt(SOLVERS[name], task, options.seconds)
+        with harness.precision_of(name):
+            records[name] = harness.attempt(SOLVERS[name], task, options.seconds)
     measured = harness.succeeded(records)
     residuals, parameters = task.size()
     report.table(

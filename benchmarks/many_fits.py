@@ -85,7 +85,9 @@ def measure(solver: str, count: int, mean_square: float, steps: int) -> Record:
     task, starts, data = _problems(count)
     target = mean_square * ROWS
     harness.forget_compilations()
-    program = harness.compile_program(jax.vmap(SOLVERS[solver](task, target, steps)), starts, data)
+    with harness.precision_of(solver):
+        fits = jax.vmap(SOLVERS[solver](task, target, steps))
+        program = harness.compile_program(fits, starts, data)
     seconds, params = harness.timed(program.run, starts, data)
     if seconds < 1:  # Short enough for the first call's overhead to show.
         seconds, params = harness.timed(program.run, starts, data)

@@ -1,8 +1,9 @@
 """NIST's 27 nonlinear regression problems from both starts, in float64, beside SciPy.
 
-Both solvers have default settings, but for our step limit. The exit status is 1 unless every one
-of our fits has all its parameters right to six digits. The files (Misra1a.dat and so on) are from
-NIST's Statistical Reference Datasets.
+Ours has default settings, but for the step limit. SciPy runs on its defaults, and with its
+tolerances and its limit out of the way. The exit status is 1 unless every one of our fits has all
+its parameters right to six digits. The files (Misra1a.dat and so on) are from NIST's Statistical
+Reference Datasets.
 """
 
 import ast
@@ -29,6 +30,7 @@ PROBLEMS = (
     *("MGH09", "MGH10", "MGH17", "Misra1a", "Misra1b", "Misra1c", "Misra1d", "Nelson"),
     *("Rat42", "Rat43", "Roszman1", "Thurber"),
 )
+SOLVERS = (OURS, "scipy", "scipy-tight")
 REQUIRED_DIGITS = 6
 CERTIFIED_DIGITS = 11
 HEADER_LINES = 60
@@ -105,7 +107,7 @@ def _our_solver(problem: Problem, max_steps: int) -> Callable[[np.ndarray], Reco
     return solve
 
 
-def _scipy_solver(problem: Problem) -> Callable[[np.ndarray], Record]:
+def _scipy_solver(problem: Problem, **limits: Any) -> Callable[[np.ndarray], Record]:
     from scipy.optimize import least_squares
 
     residuals = lambda params: jax.vmap(problem.residual, (None, 0))(params, problem.rows)
@@ -115,7 +117,7 @@ def _scipy_solver(problem: Problem) -> Callable[[np.ndarray], Record]:
         # Trials far from the answer overflow, which SciPy survives.
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             result = least_squares(
-                lambda b: np.array(function(b)), start, lambda b: np.array(jacobian(b))
+                lambda b: np.array(function(b)), start, lambda b: np.array(jacobian(b)), **limits
             )
         return {"digits": correct_digits(result.x, problem.certified), "steps": result.njev}
 
@@ -126,7 +128,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = harness.command_line(__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder of .dat files")
     parser.add_argument("--tasks", nargs="+", choices=PROBLEMS, default=PROBLEMS, metavar="NAME")
-    parser.add_argument("--solvers", nargs="+", choices=(OURS, "scipy"), default=[OURS, "scipy"])
+    parser.add_argument("--solvers", nargs="+", choices=SOLVERS, default=SOLVERS)
     parser.add_argument("--max-steps", type=harness.positive(int), default=10_000)
     options = parser.parse_args(arguments)
     harness.require_files(parser, options.data, [f"{name}.dat" for name in options.tasks])
@@ -136,6 +138,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     builders = {
         OURS: functools.partial(_our_solver, max_steps=options.max_steps),
         "scipy": _scipy_solver,
+        "scipy-tight": functools.partial(
+            _scipy_solver, ftol=1e-15, xtol=1e-15, gtol=1e-15, max_nfev=options.max_steps
+        ),
     }
     fits: dict[str, dict[str, Record]] = {solver: {} for solver in options.solvers}
     for name in options.tasks:

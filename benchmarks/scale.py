@@ -24,7 +24,8 @@ def measure(solver: str, task: Task, steps: int, linear_solver: str) -> Record:
     stepper = (
         solvers.ours(task, solver=linear_solver) if solver == OURS else solvers.nlls_gram(task)
     )
-    program, (params, state) = solvers.compile_step(stepper, task)
+    with harness.precision_of(solver):
+        program, (params, state) = solvers.compile_step(stepper, task)
     loss = jax.jit(task.loss)
     losses, seconds = [float(loss(params, task.data))], []
     for _ in range(steps):

@@ -1,5 +1,6 @@
 """Our optimizer and its JAX peers behind one interface, and the loops that time them."""
 
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 import jaxopt_bp as bp
-from benchmarks.harness import Program, Record, Trace, compile_program, forget_compilations
+from benchmarks.harness import Program, Record, Trace, compile_program, forget_compilations, timed
 from benchmarks.tasks import Task
 
 # A block of steps is at most this fraction of the run so far. Every solver thus overshoots a mark
@@ -70,12 +71,25 @@ def nlls_gram(task: Task, *, qr: bool = False, **options: Any) -> Stepper:
 
 def optimistix(task: Task) -> Stepper:
     """Optimistix on the normal equations, which is faster than its default QR."""
-    import equinox as eqx
     import lineax as lx
     import optimistix as optx
 
     solver = optx.LevenbergMarquardt(0.0, 0.0, linear_solver=lx.Normal(lx.Cholesky()))
-    function = lambda params, data: (task.residuals(params, data), None)
+    return _optimistix_stepper(solver, task.residuals)
+
+
+def ssbroyden(task: Task) -> Stepper:
+    """The self-scaled Broyden method of ssbroyden-optimistix. A step is one trial of its search."""
+    os.environ["SSBROYDEN_ENABLE_X64"] = "0"  # Its import would switch a float32 race to float64.
+    from ssbroyden_optimistix import SSBroyden
+
+    return on_one_vector(task, lambda loss: _optimistix_stepper(SSBroyden(0.0, 0.0), loss))
+
+
+def _optimistix_stepper(solver: Any, value_fn: Callable[[Any, Any], jax.Array]) -> Stepper:
+    import equinox as eqx
+
+    function = lambda params, data: (value_fn(params, data), None)
 
     def split_start(params: Any, data: Any) -> tuple[Any, Any]:
         shapes = jax.eval_shape(function, params, data)
@@ -92,8 +106,8 @@ def optimistix(task: Task) -> Stepper:
     return Stepper(lambda params, data: jax.tree.leaves(split_start(params, data)[0]), step)
 
 
-def _on_one_vector(task: Task, build: Callable[[Any], Stepper]) -> Stepper:
-    """Runs a first-order peer on flat parameters, which spares it a kernel for every leaf."""
+def on_one_vector(task: Task, build: Callable[[Any], Stepper]) -> Stepper:
+    """Runs a peer on flat parameters, which spares it a kernel for every leaf."""
     _, unravel = ravel_pytree(task.params)
     inner = build(lambda vector, data: task.loss(unravel(vector), data))
 
@@ -119,13 +133,13 @@ def lbfgs(task: Task, memory_size: int = 30) -> Stepper:
 
         return Stepper(lambda vector, _: optimizer.init(vector), step)
 
-    return _on_one_vector(task, build)
+    return on_one_vector(task, build)
 
 
 def adam(task: Task, learning_rate: float = 1e-2) -> Stepper:
     """Full-batch Adam, whose learning rate halves every 5,000 steps."""
     optimizer = optax.adam(optax.exponential_decay(learning_rate, 5000, 0.5))
-    return _on_one_vector(task, lambda loss: optax_stepper(loss, optimizer))
+    return on_one_vector(task, lambda loss: optax_stepper(loss, optimizer))
 
 
 def compile_step(stepper: Stepper, task: Task) -> tuple[Program, tuple[Any, Any]]:
@@ -167,3 +181,19 @@ def compile_runner(stepper: Stepper, params: Any, data: Any) -> Runner:
 
     compile_seconds = begin.compile_seconds + advance.compile_seconds
     return Runner(run, {"compile_seconds": compile_seconds, "working_bytes": advance.working_bytes})
+
+
+def fit_runner(task: Task) -> Runner:
+    """`bp.fit` on its defaults. Its compilation is what a first call takes beyond a second."""
+    loss = bp.squared_error(task.groups)
+    one_step = lambda: bp.fit(loss, task.params, task.data, max_steps=1)
+    forget_compilations()
+    first, second = timed(one_step)[0], timed(one_step)[0]
+
+    def run(params: Any, data: Any, trace: Trace) -> None:
+        has_ended = lambda snapshot: not trace.score(snapshot.params)
+        options: Any = {"callback": has_ended, "callback_every": 1, "progress": False}
+        trace.start()
+        bp.fit(loss, params, data, max_steps=10**5, **options)
+
+    return Runner(run, {"compile_seconds": first - second})

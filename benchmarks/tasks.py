@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 Layers = list[tuple[Array, Array]]
 Residual = Callable[[Any, Any], Array]
@@ -31,9 +32,19 @@ class Task(NamedTuple):
 
     def residuals(self, params: Any, data: dict[str, Any]) -> Array:
         """Every residual of every group, as one vector."""
-        return jnp.concatenate(
-            [jax.vmap(f, (None, 0))(params, data[name]).ravel() for name, f in self.groups.items()]
-        )
+        with jax.default_matmul_precision("highest"):
+            parts = [jax.vmap(f, (None, 0))(params, data[name]) for name, f in self.groups.items()]
+        return jnp.concatenate([part.ravel() for part in parts])
+
+    def jacobian(self, vector: Array, data: dict[str, Any]) -> Array:
+        """That of `residuals` at the flat parameters `vector`, example by example."""
+        _, unravel = ravel_pytree(self.params)
+        of_example = lambda f: jax.jacrev(lambda vector, example: f(unravel(vector), example))
+        blocks = [
+            jax.vmap(of_example(f), (None, 0))(vector, data[name]).reshape(-1, len(vector))
+            for name, f in self.groups.items()
+        ]
+        return jnp.concatenate(blocks)
 
     def loss(self, params: Any, data: dict[str, Any]) -> Array:
         return jnp.sum(self.residuals(params, data) ** 2)
@@ -69,7 +80,12 @@ def misfit(layers: Layers, example: tuple[Array, Array]) -> Array:
 def relative_error(x: Any, exact: Any) -> Callable[[Layers], Array]:
     """Scores a network by its relative L2 distance from `exact` at the points `x`."""
     example = jnp.asarray(x), jnp.asarray(exact)
-    return lambda layers: jnp.linalg.norm(misfit(layers, example)) / np.linalg.norm(exact)
+
+    def error(layers: Layers) -> Array:
+        with jax.default_matmul_precision("highest"):
+            return jnp.linalg.norm(misfit(layers, example)) / np.linalg.norm(exact)
+
+    return error
 
 
 def regression(x: Any, y: Any, hidden: Sequence[int], seed: int) -> Task:

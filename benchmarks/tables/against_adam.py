@@ -55,7 +55,8 @@ def adam_traces(
     shuffled = lambda rng: rng.permutation(rows)[: batches * batch_size].reshape(batches, -1)
     start = lambda problem: (problem.params, optimizer.init(problem.params))
     sample = start(problems[0]), problems[0].data, shuffled(np.random.default_rng(0)), 1.0
-    program = harness.compile_program(epoch, *sample)
+    with harness.precision_of("adam"):
+        program = harness.compile_program(epoch, *sample)
     jax.block_until_ready(program.run(*sample))
 
     def train(seed: int, problem: Problem, learning_rate: float) -> Trace:

@@ -1,12 +1,12 @@
 """Untuned Bayesian regularisation against scikit-learn's tuned MLP, on 90/10 splits.
 
 The peer is given every advantage: its settings are chosen by the very test error that is reported,
-and only the chosen setting's training time counts.
+and only the chosen setting's training time counts. Both train to their own ends. One network is
+compared with one, and an average of several with an average of as many.
 """
 
 import argparse
 import math
-import statistics
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxopt_bp as bp
-from benchmarks import harness, solvers, tasks
+from benchmarks import harness, tasks
 from benchmarks.harness import Record, Report, number_text
 
 TABLES = ("yacht", "energy", "airfoil", "concrete")
@@ -55,19 +55,26 @@ def read_splits(folder: Path, name: str, count: int) -> list[Split]:
     return [split(seed) for seed in range(count)]
 
 
-def tuned_peer(splits: list[Split], steps: int) -> Record:
+def tuned_peer(splits: list[Split], starts: int, steps: int, grid: list[dict[str, Any]]) -> Record:
+    """The best of the `grid`, by the test error of the mean prediction of `starts` networks."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.neural_network import MLPRegressor
     from threadpoolctl import threadpool_limits
 
+    def train(settings: dict[str, Any], split: Split, seed: int) -> tuple[float, np.ndarray]:
+        model = MLPRegressor(hidden_layer_sizes=HIDDEN, activation="tanh", **settings)
+        # Its default tolerance stops it long before its test error is at its best.
+        model.set_params(max_iter=steps, tol=1e-7, n_iter_no_change=50, random_state=seed)
+        seconds, _ = harness.timed(model.fit, split.train[0], split.train[1].ravel())
+        return seconds, model.predict(split.test[0])
+
     def trial(settings: dict[str, Any]) -> Record:
         seconds, errors = [], []
-        for seed, split in enumerate(splits):
-            model = MLPRegressor(hidden_layer_sizes=HIDDEN, activation="tanh", **settings)
-            # Its default tolerance stops it long before its test error is at its best.
-            model.set_params(max_iter=steps, tol=1e-7, n_iter_no_change=50, random_state=seed)
-            seconds.append(harness.timed(model.fit, split.train[0], split.train[1].ravel())[0])
-            errors.append(split.rmse(model.predict(split.test[0])))
+        for index, split in enumerate(splits):
+            seeds = range(index * starts, (index + 1) * starts)
+            times, predictions = zip(*(train(settings, split, s) for s in seeds), strict=True)
+            seconds.append(sum(times))
+            errors.append(split.rmse(np.mean(predictions, 0)))
         return {"settings": settings, "rmse": np.mean(errors), "seconds": np.mean(seconds)}
 
     # Products this small are quickest on one thread.
@@ -75,7 +82,7 @@ def tuned_peer(splits: list[Split], steps: int) -> Record:
         threadpool_limits(1),
         warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
     ):
-        trials = [trial(settings) for settings in PEER_GRID]
+        trials = [trial(settings) for settings in grid]
     return min(trials, key=lambda trial: trial["rmse"]) | {"trials": trials}
 
 
@@ -99,64 +106,44 @@ def averaged_starts(splits: list[Split], starts: int, steps: int) -> Record:
     return program.costs() | {"rmse": np.mean(errors), "seconds": np.mean([s for s, _ in runs])}
 
 
-def time_to_error(splits: list[Split], goal: float, steps: int) -> Record:
-    """Steps every split together until their mean test error is down to `goal`."""
-    stepper = solvers.optax_stepper(bp.squared_error(tasks.misfit), bp.bayesian_regularization())
-    problems = [tasks.regression(*split.train, HIDDEN, seed) for seed, split in enumerate(splits)]
-    problems = [problem._replace(data=problem.data["fit"]) for problem in problems]
-    program, first = solvers.compile_step(stepper, problems[0])
-    jax.block_until_ready(program.run(*first, problems[0].data))
-    carries = [(each.params, stepper.init(each.params, each.data)) for each in problems]
-    predict, seconds, curve = jax.jit(tasks.network), 0.0, []
-    while len(curve) < steps:
-        errors = []
-        for index, (split, problem) in enumerate(zip(splits, problems, strict=True)):
-            elapsed, carries[index] = harness.timed(program.run, *carries[index], problem.data)
-            seconds += elapsed / len(splits)
-            errors.append(split.rmse(predict(carries[index][0], split.test[0])))
-        curve.append(np.mean(errors))
-        if curve[-1] <= goal:
-            return {"seconds": seconds, "rmse_by_step": curve}
-    return {"seconds": math.inf, "rmse_by_step": curve}
-
-
 def compare(name: str, options: argparse.Namespace) -> dict[str, Record]:
     print(f"  {name}", flush=True)
     splits = read_splits(options.data, name, options.seeds or 5)
     records = {
-        "peer": harness.attempt(tuned_peer, splits, options.peer_steps),
+        "peer": harness.attempt(tuned_peer, splits, 1, options.peer_steps, PEER_GRID),
         "single": harness.attempt(averaged_starts, splits, 1, options.steps),
     }
     if options.starts > 0:
         records["ensemble"] = harness.attempt(
             averaged_starts, splits, options.starts, options.steps
         )
-    if goal := records["peer"].get("rmse"):
-        records["race"] = harness.attempt(time_to_error, splits, goal, options.steps)
+        # Averaging may favour less decay, so the peer is tuned again among its three best.
+        ranked = sorted(records["peer"].get("trials", []), key=lambda trial: trial["rmse"])
+        grid = [trial["settings"] for trial in ranked[:3]]
+        records["peer ensemble"] = harness.attempt(
+            tuned_peer, splits, options.starts, options.peer_steps, grid
+        )
     return records
 
 
 def run(options: argparse.Namespace, report: Report) -> Record:
     results = {name: compare(name, options) for name in options.tables}
     figure = lambda name, part, key: results[name].get(part, {}).get(key, math.nan)
-    ratio = lambda name, part: figure(name, part, "rmse") / figure(name, "peer", "rmse")
+    pairs = ("single", "peer"), ("ensemble", "peer ensemble")
+    ratios = lambda name: [figure(name, a, "rmse") / figure(name, b, "rmse") for a, b in pairs]
 
     def row(name: str) -> list[str]:
-        errors = [figure(name, part, "rmse") for part in ("peer", "single", "ensemble")]
-        seconds = [figure(name, part, "seconds") for part in ("peer", "race")]
-        numbers = [*errors, ratio(name, "single"), ratio(name, "ensemble"), *seconds]
-        return [name, *map(number_text, numbers), harness.speedup_text(*seconds)]
+        errors = [figure(name, part, "rmse") for pair in pairs for part in pair]
+        seconds = [figure(name, part, "seconds") for part in pairs[0]]
+        return [name, *map(number_text, (*errors, *ratios(name), *seconds))]
 
-    means = [
-        math.exp(statistics.fmean(math.log(ratio(name, part)) for name in results))
-        for part in ("single", "ensemble")
-    ]
-    many = f"{options.starts} starts"
+    means = np.exp(np.mean(np.log([ratios(name) for name in results]), 0))
+    many = f"of {options.starts}"
+    errors = ["ours", "peer", f"ours {many}", f"peer {many}"]
     report.table(
-        "Mean test RMSE of a 16-16 tanh network, its ratio to the peer's,"
-        " and seconds to the peer's error",
-        ["table", "peer", "ours", many, "ours/peer", f"{many}/peer", "peer s", "our s", "sooner"],
-        [*map(row, results), ["geometric mean", "", "", "", *map(number_text, means)]],
+        "Mean test RMSE of a 16-16 tanh network, and the seconds to train one, compilation apart",
+        ["table", *errors, "ratio", f"ratio {many}", "our s", "peer s"],
+        [*map(row, results), ["geometric mean", *[""] * 4, *map(number_text, means)]],
     )
     for name, records in results.items():
         report.failures({f"{name}, {part}": record for part, record in records.items()})
