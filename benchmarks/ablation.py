@@ -30,6 +30,9 @@ SWITCHES: dict[str, tuple[str, Any]] = {
         f"{LM}.corrected_step",
         lambda *given: corrected_step(*given[:3], 0, *given[4:]),
     ),
+    "mixing": ("optimizers.corrections.MIXING_DEPTH", 0),
+    "second chance": ("optimizers.corrections.MISSES", 0),
+    "ending corrections": ("curvature.plan.TRIAL_PRODUCTS", 0),
     "momentum": (f"{LM}.MOMENTUM", 0),
     "half step": (f"{LM}.HALVINGS", 0),
     "fast fall": (f"{DAMPING}.FASTEST_FALL", 1 / 3),
@@ -42,7 +45,8 @@ SWITCHES: dict[str, tuple[str, Any]] = {
     "second attempt": (f"{DAMPING}.FIRST_ATTEMPT", 2),
     "limit on an attempt": (f"{LM}.ATTEMPT_STEPS", 10**8),
     "precise factorization": ("curvature.solvers.contract.LEAST_PLAIN_PIVOT", {4: 0, 8: 0}),
-    "refinement": ("curvature.solvers.contract.REFINEMENTS", 0),
+    "refinement": ("curvature.solvers.contract.REFINED", ()),
+    "blocked solves": ("curvature.solvers.triangular.LEAST_BLOCKED", math.inf),
     "row sampling": ("curvature.solvers.LEAST_OVERSAMPLING", 1e6),
     "inexact start": ("curvature.plan.INEXACT_PRODUCTS", math.inf),
 }
@@ -72,6 +76,7 @@ def _races(folder: Path) -> dict[str, Callable[[int], Task]]:
         "huge": lambda seed: _in_units(1e5, seed),
         "tiny": lambda seed: _in_units(1e-9, seed),
         "long": lambda seed: tasks.surface(seed, 100_000, 16)._replace(marks=(1e-3,)),
+        "medium": lambda seed: tasks.surface(seed, 3072, 36)._replace(marks=(1e-5,)),
         "large": lambda seed: tasks.surface(seed, 8192, 56)._replace(marks=(1e-2,)),
     }
 

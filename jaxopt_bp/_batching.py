@@ -1,5 +1,6 @@
 """Control flow that stays cheap under `jax.vmap`, and the spreading of rows over batches."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax.custom_batching import custom_vmap
 from jaxopt_bp._jaxprs import hoist_constants
 from jaxopt_bp._trees import mesh_of, scramble
 
-_LEAST_BLOCK = 64
+_RARE_BLOCKS = 16
 
 
 @custom_vmap
@@ -36,61 +37,83 @@ def _is_mapped_mapped(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Arr
     return jnp.asarray(True), False
 
 
-def only_where[T](flag: jax.Array, function: Callable[[T], T], operand: T) -> T:
-    """`function(operand)` if `flag` holds, and otherwise `operand`.
+def shortcut[T](
+    is_needed: Any, general: Callable[[], T], quick: Callable[[], T], *, straight: bool
+) -> T:
+    """`general()`, which is always right, or else `quick()`. A `straight` program has no branch."""
+    return general() if straight else jax.lax.cond(any_in_batch(is_needed), general, quick)
 
-    Under `vmap` the flagged elements are gathered into blocks, so a few cost the rest little.
-    """
-    hoisted, constants = hoist_constants(lambda: function(operand))
+
+def rarely[T](
+    flag: jax.Array, costly: Callable[[], T], usual: Callable[[], T], least_block: int = 1
+) -> T:
+    """`lax.cond`. Under `vmap` the flagged elements are gathered, so a few cost the rest little."""
+    (rare, own), (common, others) = hoist_constants(costly), hoist_constants(usual)
 
     @custom_vmap
-    def run(flag: jax.Array, operand: T, constants: list) -> T:
-        return jax.lax.cond(flag, lambda: hoisted(constants), lambda: operand)
+    def run(flag: jax.Array, own: list, others: list) -> T:
+        return jax.lax.cond(flag, lambda: rare(own), lambda: common(others))
 
     @run.def_vmap
-    def _(size: int, batched: Any, *inputs: Any) -> tuple[T, Any]:
-        widen = lambda x, mapped: x if mapped else jnp.broadcast_to(x, (size, *x.shape))
-        flags, operand = jax.tree.map(widen, inputs[:2], tuple(batched[:2]))
-        constants, axes = inputs[2], [0 if mapped else None for mapped in batched[2]]
-        on_all = jax.vmap(hoisted, (axes,), axis_size=size)
+    def _(size: int, batched: Any, flags: jax.Array, own: list, others: list) -> tuple[T, Any]:
+        on_all = lambda body, mapped, inputs: _mapped(body, mapped, size)(inputs)
+        block = max(least_block, size // _RARE_BLOCKS)
 
         def next_block(carry: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
             flags, results = carry
-            if size <= _LEAST_BLOCK or mesh_of(inputs) is not None:
-                results = jax.vmap(optax.tree.where)(flags, on_all(constants), results)
+            if size <= block or mesh_of((flags, own)) is not None:
+                results = jax.vmap(optax.tree.where)(flags, on_all(rare, batched[1], own), results)
                 return jnp.zeros_like(flags), results
-            (places,) = jnp.nonzero(flags, size=max(_LEAST_BLOCK, size // 16), fill_value=size)
-            take = lambda x, axis: x if axis is None else x.at[places].get(mode="clip")
-            found = jax.vmap(hoisted, (axes,), axis_size=len(places))([*map(take, constants, axes)])
+            (places,) = jnp.nonzero(flags, size=block, fill_value=size)
+            found = _mapped(rare, batched[1], block)(_take(own, batched[1], places))
             put = lambda array, block: array.at[places].set(block, mode="drop")
             return put(flags, False), jax.tree.map(put, results, found)
 
-        _, results = jax.lax.while_loop(lambda c: jnp.any(c[0]), next_block, (flags, operand))
+        start = flags if batched[0] else jnp.full(size, flags), on_all(common, batched[2], others)
+        _, results = jax.lax.while_loop(lambda carry: jnp.any(carry[0]), next_block, start)
         return results, jax.tree.map(lambda _: True, results)
 
-    return run(flag, operand, constants)
+    return run(flag, own, others)
 
 
-def one_at_a_time[T](function: Callable[[], T]) -> T:
-    """`function()`, which `vmap` runs for one element after another, unless they are sharded."""
-    hoisted, constants = hoist_constants(function)
-    run = custom_vmap(hoisted)
+def in_blocks[T](function: Callable[[], T], most: int) -> T:
+    """`function()`, of which any `vmap`s run at `most` so many elements at once, unless sharded."""
 
-    @run.def_vmap
-    def _(size: int, batched: Any, constants: list) -> tuple[Any, Any]:
-        (mapped,) = batched
+    def limited(body: Callable[[list], T], most: int) -> Callable[[list], T]:
+        run = custom_vmap(body)
 
-        def one(element: list) -> Any:
-            return run([x if m else c for x, m, c in zip(element, mapped, constants, strict=True)])
+        @run.def_vmap
+        def _(size: int, batched: Any, constants: list) -> tuple[T, Any]:
+            (mapped,) = batched
+            if size <= most or mesh_of(constants) is not None:
+                results = limited(_mapped(body, mapped, size), max(most // max(size, 1), 1))(
+                    constants
+                )
+            elif most == 1:
+                results = jax.lax.map(lambda i: run(_take(constants, mapped, i)), jnp.arange(size))
+            else:
+                # The last block repeats an element, where a shorter one would compile again.
+                count = math.ceil(size / most)
+                places = jnp.arange(count * math.ceil(size / count)).reshape(count, -1)
+                on_block = limited(_mapped(body, mapped, places.shape[1]), 1)
+                results = jax.lax.map(lambda i: on_block(_take(constants, mapped, i)), places)
+                results = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:size], results)
+            return results, jax.tree.map(lambda _: True, results)
 
-        elements = [x if m else None for x, m in zip(constants, mapped, strict=True)]
-        if mesh_of(constants) is None:
-            results = jax.lax.map(one, elements)
-        else:
-            results = jax.vmap(hoisted, ([0 if m else None for m in mapped],))(constants)
-        return results, jax.tree.map(lambda _: True, results)
+        return run
 
-    return run(constants)
+    # As one call, it is not traced again by each layer around it.
+    body, constants = hoist_constants(jax.jit(function))
+    return limited(body, most)(constants)
+
+
+def _mapped[T](body: Callable[[list], T], mapped: list[bool], size: int) -> Callable[[list], T]:
+    return jax.vmap(body, ([0 if each else None for each in mapped],), axis_size=size)
+
+
+def _take(arrays: list, mapped: list[bool], places: jax.Array) -> list:
+    pairs = zip(arrays, mapped, strict=True)
+    return [x.at[places].get(mode="clip") if is_mapped else x for x, is_mapped in pairs]
 
 
 def scattered_rows(batch: Any, num_batches: int, size: int, seed: Any) -> jax.Array:

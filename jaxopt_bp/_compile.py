@@ -10,8 +10,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_bp._jaxprs import Body, Program, hoist_constants
+from jaxopt_bp._jaxprs import Body, Program, hoist_constants, is_tracing
+from jaxopt_bp._placement import default_device, is_spread
 from jaxopt_bp._trees import Identity, PyTree, is_array, static_key
+
+# On a CPU this compiles an eighth sooner. An LM step runs as fast, but Adam's an eighth slower.
+_HASTY = {"xla_backend_optimization_level": 1}
+
+
+def full_precision() -> Any:
+    """A context for true float32 products. By default a GPU keeps ten bits, and a TPU seven."""
+    return jax.default_matmul_precision("highest")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -40,22 +49,60 @@ class Mixed:
         return mixed
 
 
-def jit_arrays[F: Callable[..., Any]](function: F) -> F:
+def jit_arrays[F: Callable[..., Any]](
+    function: F, is_hasty: Callable[..., bool] | None = None
+) -> F:
     """Compiles `function` once per shape of its arrays and value of everything else.
 
     A user's function must arrive as a `Traced`, or else what it captures would be frozen.
+    Products are at full precision. Where `is_hasty(*args)`, compiling soon matters more than the
+    speed of elementwise loops.
     """
 
     @functools.wraps(function)
     def on_mixed(mixed: Mixed) -> Any:
         args, kwargs = mixed.tree
-        return function(*args, **kwargs)
+        with full_precision():
+            return function(*args, **kwargs)
 
-    compiled = jax.jit(on_mixed)
+    plain, hasty = jax.jit(on_mixed), jax.jit(on_mixed, compiler_options=_HASTY)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return compiled(Mixed((args, kwargs)))
+        hurries = is_hasty is not None and _chooses_options() and is_hasty(*args)
+        return (hasty if hurries else plain)(Mixed((args, kwargs)))
+
+    call.eval_shape = lambda *args: plain.eval_shape(Mixed((args, {})))  # pyright: ignore
+    return call  # pyright: ignore[reportReturnType]
+
+
+def _chooses_options() -> bool:
+    """Only the outermost `jit` may, and a user who wants even less optimisation is to have it."""
+    if is_tracing() or default_device().platform != "cpu":
+        return False
+    return not jax.config.read("jax_disable_most_optimizations")
+
+
+def filled_on_host[F: Callable[..., Any]](function: F) -> F:
+    """Like `jit_arrays`, but compiles nothing for a result of mere inputs and constants."""
+    compiled = jit_arrays(function)
+
+    @functools.lru_cache(maxsize=256)
+    def recipe(structure: Any, types: tuple, x64: bool) -> tuple[list | None, Any]:
+        flat = lambda *arrays: function(*structure.unflatten(arrays).tree)
+        body, constants = hoist_constants(flat, *types)
+        program = Program(lambda *arrays: body(constants, arrays), *types)
+        return program.trivial_outputs(), jax.tree.structure(body.output_types)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        arrays, structure = jax.tree.flatten(Mixed(args))
+        if is_tracing() or is_spread(arrays):
+            return compiled(*args)
+        outputs, form = recipe(structure, tuple(map(jax.typeof, arrays)), jax.enable_x64.value)
+        if outputs is None:
+            return compiled(*args)
+        return form.unflatten(arrays[each] if isinstance(each, int) else each for each in outputs)
 
     return call  # pyright: ignore[reportReturnType]
 
@@ -65,7 +112,8 @@ def retraced[F: Callable[..., Any]](function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        return Traced(function, *args)(*args)
+        with full_precision():
+            return Traced(function, *args)(*args)
 
     return call  # pyright: ignore[reportReturnType]
 
@@ -143,14 +191,14 @@ def _run(code: _Code, constants: Sequence[Any], arrays: Sequence[Any]) -> Any:
     kinds = lambda types: [each.update(weak_type=False) for each in types]
     is_alike = kinds(map(jax.typeof, arrays)) == kinds(code.types)
     if is_alike and jax.sharding.get_abstract_mesh() == code.mesh:
-        return code.body(constants, *arrays)
+        return code.body.with_rules_in(full_precision)(constants, *arrays)
     # A trace holds for one dtype and placement on devices. Another captures the same arrays.
     body, captured = hoist_constants(code.flat, *arrays)
     if [(x.shape, x.dtype) for x in captured] != [(x.shape, x.dtype) for x in constants]:
         raise TypeError(
             "The function captures other arrays each time that it is traced. Pass them as args."
         )
-    return body.detached()(constants, *arrays)
+    return body.detached().with_rules_in(full_precision)(constants, *arrays)
 
 
 def _is_other_integer(array: jax.Array, like: Any) -> bool:

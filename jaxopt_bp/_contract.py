@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from jaxopt_bp._compile import Traced, arrays_only, jit_arrays, retraced
+from jaxopt_bp._compile import Traced, arrays_only, full_precision, jit_arrays, retraced
 from jaxopt_bp._data import as_traced
 from jaxopt_bp._integers import trace_on_numbers
 from jaxopt_bp._packing import check_leaf_count
+from jaxopt_bp._placement import on_device_of
+from jaxopt_bp._report import reports_loss
 from jaxopt_bp._trees import PyTree, is_array
 
 _FULL_CALL = (
@@ -25,9 +27,11 @@ class Hints(NamedTuple):
 
     Attributes:
       minibatch: Each update sees another sample of the data.
+      wanted: False for a fit under `vmap` that has ended, so that it holds no other up.
     """
 
     minibatch: bool = False
+    wanted: Any = True
 
 
 class Sealed(optax.GradientTransformationExtraArgs):
@@ -61,9 +65,8 @@ class Call(NamedTuple):
         return jax.tree.map(fill, params, self.full_params, is_leaf=_is_masked)
 
     def loss(self, params: PyTree) -> jax.Array:
-        """The loss as a function of the visible parameters alone, at full matmul precision."""
-        with jax.default_matmul_precision("highest"):
-            return self.value_fn(self.complete(params), **self.keywords)
+        """The loss as a function of the visible parameters alone."""
+        return self.value_fn(self.complete(params), **self.keywords)
 
 
 def transformation(
@@ -118,7 +121,8 @@ def _build(
         call = _read_call(name, needs, params, extra_args)
         resolved = options if resolve is None else resolve(options, state, params)
         apply = _apply_afresh if _holds_functions(resolved) else _apply_cached
-        return apply(rule, resolved, updates, state, params, call)
+        with on_device_of((params, call.keywords)):
+            return apply(rule, resolved, updates, state, params, call)
 
     return Sealed(init_fn, update_fn)
 
@@ -126,11 +130,11 @@ def _build(
 def _apply(
     rule: Callable, options: dict, updates: PyTree, state: PyTree, params: PyTree, call: Call
 ) -> tuple[PyTree, PyTree]:
-    with jax.default_matmul_precision("highest"):
-        return rule(updates, state, params, call, **options)
+    return rule(updates, state, params, call, **options)
 
 
-_apply_cached, _apply_afresh = jit_arrays(_apply), retraced(_apply)
+_apply_cached = jit_arrays(_apply, lambda rule, options, updates, state, *_: reports_loss(state))
+_apply_afresh = retraced(_apply)
 
 
 def _holds_functions(options: dict[str, Any]) -> bool:
@@ -179,7 +183,7 @@ def _traced_loss(value_fn: Callable, seen: PyTree, call: Call, extra: dict) -> t
     convert = lambda path, x: x if is_setting(x) else as_traced(x, str(path[0].key))
     keywords = jax.tree.map_with_path(convert, keywords)
     plain = lambda params, keywords, _: value_fn(params, **keywords)
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         traced = trace_on_numbers(plain, params, keywords, None, name="keywords")
     return jax.tree_util.Partial(_call_traced, traced), {"keywords": arrays_only(keywords)}
 

@@ -97,9 +97,8 @@ def repairing(function: Callable[[Leaves], jax.Array], leaves: Leaves, modes: Mo
         outputs = value(inputs)
         change = jnp.zeros_like(outputs)
         if varied:
-            change += jax.jvp(
-                lambda x: at(x, inputs), ({i: inputs[i] for i in varied},), (varied,)
-            )[1]
+            here = {i: inputs[i] for i in varied}
+            change += _push_forward(lambda x: at(x, inputs), here, varied, modes)
         if own:
             point, unravel = ravel_real({i: inputs[i] for i in own})
             flat = lambda point, inputs: at(unravel(point), inputs).ravel()
@@ -133,11 +132,19 @@ def _twice_differentiable(
         changes = enumerate(jax.tree.leaves(tangents))
         varied = {i: sound(x) for i, x in changes if not isinstance(x, SymbolicZero)}
         at = lambda moved: exact(*structure.unflatten(moved.get(*x) for x in enumerate(inputs)))[0]
-        change = jax.jvp(at, ({i: inputs[i] for i in varied},), (varied,))[1]
+        change = _push_forward(at, {i: inputs[i] for i in varied}, varied, modes)
         return matrix(*primals), sound(change)
 
     matrix.defjvp(matrix_jvp, symbolic_zeros=True)
     return matrix(point, others)
+
+
+def _push_forward(function: Callable, point: PyTree, change: PyTree, modes: Modes) -> jax.Array:
+    """`jax.jvp`'s tangent, if need be as the transpose of the reverse derivative."""
+    if modes.forward or not modes.products:
+        return jax.jvp(function, (point,), (change,))[1]
+    outputs, pullback = jax.vjp(function, point)
+    return jax.vjp(pullback, jnp.zeros_like(outputs))[1]((change,))[0]
 
 
 def _repaired(

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
 
-from jaxopt_bp._trees import PyTree, is_inexact_array
+from jaxopt_bp._trees import PyTree, is_array, is_inexact_array, is_known
 
 
 class StepInfo(NamedTuple):
@@ -121,6 +122,12 @@ def read_report(state: PyTree) -> Report:
         report = report.then(read_report(inner))
     # Any other wrapper may hide parameters from a method or skip its update.
     return report._replace(value_and_grad=own.value_and_grad, info=None, restart=None)
+
+
+def read_on_host(state: PyTree) -> Report:
+    """The same outside compiled code, where JAX would compile a program for each operation."""
+    to_host = lambda x: np.asarray(x) if is_array(x) and x.ndim == 0 and is_known(x) else x
+    return read_report(jax.tree.map(to_host, state))
 
 
 def reports_loss(state: PyTree) -> bool:

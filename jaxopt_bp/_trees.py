@@ -42,9 +42,13 @@ def is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 
+def is_tracer(leaf: object) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
+
+
 def is_known(array: Any) -> bool:
     """Whether this process can read its values now."""
-    if isinstance(array, jax.core.Tracer):
+    if is_tracer(array):
         return False
     return not isinstance(array, jax.Array) or array.is_fully_addressable
 

@@ -260,6 +260,18 @@ def test_new_lambdas_and_arrays_are_traced_once_and_compile_nothing(optimizer, c
     assert (len(calls), compilations) == (2, [])
 
 
+@pytest.mark.parametrize("is_committed", [False, True])
+def test_a_default_fit_is_one_program_however_it_is_continued(is_committed, compilations):
+    x = np.linspace(0, 1, 37 + is_committed)
+    data = jax.device_put((x, 2 * np.exp(-x)), jax.devices()[0] if is_committed else None)
+    loss = bp.squared_error(lambda p, row: p[0] * jnp.exp(-p[1] * row[0]) - row[1])
+    compilations.clear()
+    begun = bp.fit(loss, np.array([1.0, 2]), data, max_steps=2)
+    result = bp.fit(loss, np.array([1.0, 2]), data, state=begun.state)
+    assert "CONVERGED" in repr(result) and compilations == ["jit(run_segment)"]
+    np.testing.assert_allclose(result.params, [2, 1])
+
+
 def test_a_trace_keeps_no_argument_alive():
     data = np.ones(3)
     traced, reference = Traced(jnp.sum, data), weakref.ref(data)

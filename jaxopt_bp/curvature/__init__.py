@@ -3,15 +3,15 @@
 It knows nothing of Optax's call. In order:
 
     problem = bind(objective, params, data, args)  # Traces the residuals.
-    plan = make_plan(problem, current_hardware())  # From shapes alone.
+    plan = make_plan(problem, find_hardware())  # From shapes alone.
     model = linearize(problem, plan)
-    factor = form_system(model, solver_state).factor(shift, free)
+    factor = form_system(model, solver_state).factor(shift, free, precise)
     step = factor.solve(model.residuals)
 """
 
-from jaxopt_bp.curvature.hardware import current_hardware
+from jaxopt_bp.curvature.hardware import find_hardware
 from jaxopt_bp.curvature.linearize import LinearModel, linearize
-from jaxopt_bp.curvature.plan import check_solver, make_plan
+from jaxopt_bp.curvature.plan import make_plan, solver_options
 from jaxopt_bp.curvature.problem import bind
 from jaxopt_bp.curvature.solvers import SolverState, form_system, initial_solver_state, retry
 from jaxopt_bp.curvature.solvers.contract import Factor, Iterate, Pivots, System
@@ -24,11 +24,11 @@ __all__ = [
     "SolverState",
     "System",
     "bind",
-    "check_solver",
-    "current_hardware",
+    "find_hardware",
     "form_system",
     "initial_solver_state",
     "linearize",
     "make_plan",
     "retry",
+    "solver_options",
 ]

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 
 from jaxopt_bp._checks import check_choice, check_range
-from jaxopt_bp.curvature.hardware import Hardware
+from jaxopt_bp.curvature.hardware import PROFILES, Hardware
 from jaxopt_bp.curvature.problem import Problem
 from jaxopt_bp.curvature.structure.gram import is_large_layer
 from jaxopt_bp.curvature.structure.jacobian import TermPlan
@@ -17,7 +17,6 @@ from jaxopt_bp.objectives.term import Term
 
 SOLVERS = ("auto", "cholesky", "qr", "dense", "cg")
 
-_LEAST_ROWS = 384
 # Up to these sizes the dense solver's slower steps cost less than compiling another solver.
 _DENSE_PARAMETERS = 32
 _DENSE_WORK = 2 * 10**6
@@ -27,10 +26,20 @@ _DENSE_COPIES = 4
 _STRUCTURED_WORK = 10**7
 # A direct solve holds the matrix, its blocks, its factor, and the same in higher precision.
 _MATRIX_COPIES = 6
+# With fewer residuals, a sample that serves a network is most of them.
+_LEAST_SAMPLED = 2**14
+# Steps, gradients, residuals and their like.
+_VECTOR_COPIES = 16
+# Up to this many multiplications, a float64 matrix in every step costs less than compiling both.
+_SLIGHT_WORK = 3 * 10**7
+# Widening an entry of J costs as much as this many.
+_COPY_WORK = 50
 # Exact steps are worth this many Jacobian products with conjugate gradient.
 _CG_PRODUCTS = 20000
 # An inexact step costs this many products' multiplications at a Gram matrix's rate.
 INEXACT_PRODUCTS = 250
+# And a trial of a step this many.
+TRIAL_PRODUCTS = 8
 # Multiplications a product may take for conjugate gradient still to be run to full accuracy.
 _CHEAP_PRODUCT = 2 * 10**7
 # Its preconditioner diagonalises a matrix for each side of a layer, in so many copies.
@@ -42,22 +51,30 @@ class Plan(NamedTuple):
 
     Attributes:
       form: "dense" (J itself), "primal" (n × n), "dual" (m × m) or "cg" (no matrix).
-      always_qr: Factor the Jacobian itself from the first step.
-      qr_fits: There is memory for that.
+      precision: Where a factor of the primal or dual form gets its digits. In every step: from a
+        "qr" of the Jacobian, or a "float64" matrix. When Cholesky has run out of them: from
+        "float64 if needed", or a "second pass" over the Jacobian. With "none" it cannot.
+      qr_fits: There is memory for the Jacobian that a QR or a second pass needs.
+      straight: A step does some needless work, where that saves it a branch.
+      fits_at_once: How many problems like this one the memory holds together; None for any number.
       exact_cg: Conjugate gradient runs to full accuracy.
       kernel_rows: Rows of the m × m matrix that are formed at once.
       inexact_cost: What an inexact step by conjugate gradient costs, as a share of an exact one;
         None unless that is far less.
+      trial_cost: What a trial of a step costs, likewise.
       preconditioned: The parts of the layout that conjugate gradient has Kronecker factors for.
       terms: A plan for each term.
     """
 
     form: str
-    always_qr: bool
+    precision: Literal["qr", "float64", "float64 if needed", "second pass", "none"]
     qr_fits: bool
+    straight: bool
+    fits_at_once: int | None
     exact_cg: bool
     kernel_rows: int
     inexact_cost: float | None
+    trial_cost: float
     preconditioned: tuple[int, ...]
     terms: tuple[TermPlan, ...]
 
@@ -76,6 +93,7 @@ class _Sizes(NamedTuple):
       gram: Numbers in the operands of its share of JᵀJ.
       gram_work: Multiplications for that share.
       product: Multiplications for a product with its rows.
+      expanded: Numbers in its rows as a plain matrix, if a precise factor needs that.
     """
 
     kept: int
@@ -83,16 +101,21 @@ class _Sizes(NamedTuple):
     gram: int
     gram_work: int
     product: int
+    expanded: int = 0
 
 
-def check_solver(solver: str, memory_limit: Any) -> None:
+def solver_options(solver: str, memory_limit: Any, hardware: str | None) -> dict[str, Any]:
+    """Checks the options that all least-squares methods share, and returns them by name."""
     check_choice("solver", solver, SOLVERS)
+    if hardware is not None:
+        check_choice("hardware", hardware, tuple(PROFILES))
     if isinstance(memory_limit, jax.Array):
         raise TypeError(
             "memory_limit must be a Python number of bytes. "
             "Under optax.inject_hyperparams, list 'memory_limit' in static_args."
         )
     check_range("memory_limit", memory_limit, 0)
+    return {"solver": solver, "memory_limit": memory_limit, "hardware": hardware}
 
 
 def make_plan(
@@ -141,15 +164,50 @@ def make_plan(
         )
     form = min(allowed, key=lambda form: costs[form])
     spare = (room - (_MATRIX_COPIES * min(m, n) ** 2 if form != "cg" else 0)) / len(terms)
+    qr_fits = form != "dual" or dual_qr <= room
+    precision = _precision(
+        solver, hardware, layout.dtype, costs[form] + _COPY_WORK * m * n, qr_fits
+    )
+    if precision in ("qr", "second pass"):  # These expand a chunk of the Jacobian, and copy it.
+        pairs = [(t, s._replace(expanded=n * t.num_outputs)) for t, s in pairs]
     plans = [_plan_term(*pair, layout, hardware, form, spare, m // devices) for pair in pairs]
     exact_cg = m * n <= _CHEAP_PRODUCT
-    kernel_rows = math.ceil(m / max(1, math.ceil(m / hardware.kernel_rows)))
-    qr_fits = form != "dual" or dual_qr <= room
     inexact = (INEXACT_PRODUCTS * product + hardware.launch_delay) / max(costs[form], 1)
     pays = solver == "auto" and form != "cg" and not exact_cg and inexact < 0.2
-    inexact_cost = inexact if pays else None
-    choices = form, solver == "qr", qr_fits, exact_cg, kernel_rows, inexact_cost
-    return Plan(*choices, _preconditioned(layout, room / 2), tuple(plans))
+    preconditioned = _preconditioned(layout, room / 2)
+    needs["cg"] = _FACTOR_COPIES * sum(w**2 for i in preconditioned for w in layout.parts[i].shape)
+    if form == "dual" and precision == "second pass":
+        needs["dual"] = dual_qr
+    held = needs[form] + sum(_held(*pair, plan) for pair, plan in zip(pairs, plans, strict=True))
+    held += _VECTOR_COPIES * (m + n)
+    return Plan(
+        form=form,
+        precision=precision,
+        qr_fits=qr_fits,
+        straight=hardware.stops_for_host,
+        fits_at_once=max(1, int(room / held)) if memory_limit is None else None,
+        exact_cg=exact_cg,
+        kernel_rows=math.ceil(m / max(1, math.ceil(m / hardware.kernel_rows))),
+        inexact_cost=inexact if pays else None,
+        trial_cost=TRIAL_PRODUCTS * product / max(costs[form], 1),
+        preconditioned=preconditioned,
+        terms=tuple(plans),
+    )
+
+
+def _precision(solver: str, hardware: Hardware, dtype: Any, work: float, qr_fits: bool) -> Any:
+    if solver == "qr":
+        return "qr"
+    if dtype.itemsize == 8 or hardware.float64 == "slow":
+        return "second pass" if qr_fits else "none"
+    return "float64" if hardware.float64 == "same" or work <= _SLIGHT_WORK else "float64 if needed"
+
+
+def _held(term: Term, size: _Sizes, plan: TermPlan) -> int:
+    """About how many numbers a step holds for one term. A chunk may be there in float64 too."""
+    rows = term.num_rows if plan.keep_rows else max(plan.chunk, plan.block)
+    passing = size.passing * (1 + term.num_outputs)
+    return rows * (2 * size.kept + passing) + 3 * plan.chunk * max(size.gram, size.expanded)
 
 
 def _preconditioned(layout: Layout, room: float) -> tuple[int, ...]:
@@ -176,9 +234,10 @@ def _plan_term(
     passing = size.passing * (1 + outputs)
     fast = hardware.chunk_bytes / itemsize
 
-    def rows_at_once(numbers: int, least: int) -> int:
+    def rows_at_once(numbers: int, least: int, enough: float = math.inf, peak: float = 0) -> int:
         # Half of the room is left for the higher precision, and half for what is kept.
-        most = max(1, int(min(max(fast / numbers, least), spare / 4 / numbers)))
+        fitting = spare / 4 / max(numbers, peak)
+        most = max(1, int(min(max(min(fast / numbers, enough), least), fitting)))
         even = math.ceil(term.num_rows / math.ceil(term.num_rows / most))
         return min(term.num_rows, even if even < 256 else 32 * math.ceil(even / 32))
 
@@ -188,8 +247,11 @@ def _plan_term(
         and (kept * itemsize <= hardware.kept_bytes or term.num_rows == 1)
         and (form != "cg" or term.num_rows > 1)
     )
-    per_row = (size.gram if form == "primal" else 0) + (0 if keep_rows else size.kept + passing)
-    chunk = rows_at_once(max(per_row, 1), max(1, _LEAST_ROWS // math.isqrt(outputs)))
+    is_primal = form == "primal"
+    per_row = (size.gram if is_primal else 0) + (0 if keep_rows else size.kept + passing)
+    least = max(1, hardware.least_rows // math.isqrt(outputs))
+    limits = (hardware.chunk_work / max(size.gram_work, 1), size.expanded) if is_primal else ()
+    chunk = rows_at_once(max(per_row, 1), least, *limits)
     at_once = term.num_rows if keep_rows else chunk
     passes = max(1, int(min(spare / 4, 64 * fast) / (at_once * size.passing)))
     modes = term.modes(layout.leaves)._replace(passes=passes)
@@ -197,9 +259,11 @@ def _plan_term(
         term.num_rows * outputs >= total / 4 and term.num_rows * size.gram_work > _STRUCTURED_WORK
     )
     from_rows = term.repairs or not modes.products
-    block = rows_at_once(2 * size.passing + from_rows * size.kept, 2 * _LEAST_ROWS)
+    block = rows_at_once(2 * size.passing + from_rows * size.kept, 2 * hardware.least_rows)
     rows_fit = keep_rows or (term.num_rows > 1 and size.kept <= spare / 2)
-    return TermPlan(keep_rows, rows_fit, chunk, block, structured, modes)
+    is_long = not keep_rows or term.num_rows * outputs >= _LEAST_SAMPLED
+    sampled = is_primal and chunk < term.num_rows and is_long
+    return TermPlan(keep_rows, rows_fit, chunk, block, structured, sampled, modes)
 
 
 def _sizes(term: Term, layout: Layout, layers: dict) -> _Sizes:

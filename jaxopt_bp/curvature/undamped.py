@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_bp._trees import PyTree
-from jaxopt_bp.curvature.hardware import current_hardware
+from jaxopt_bp.curvature.hardware import find_hardware
 from jaxopt_bp.curvature.linearize import linearize
 from jaxopt_bp.curvature.plan import make_plan
 from jaxopt_bp.curvature.problem import bind
@@ -39,8 +39,8 @@ def solve_undamped(
         loss, free, args = shared
         objective, complete = find_objective("fit", loss)
         problem = bind(objective, params, data, args, complete, devices)
-        plan = make_plan(problem, current_hardware())
-        plan = plan if plan.form == "dense" else make_plan(problem, current_hardware(), "qr")
+        plan = make_plan(problem, find_hardware())
+        plan = plan if plan.form == "dense" else make_plan(problem, find_hardware(), "qr")
         model, dtype = linearize(problem, plan), problem.layout.dtype
         system = form_system(model, initial_solver_state(dtype))
         columns = jnp.where(system.diagonal > 0, system.diagonal, 1)

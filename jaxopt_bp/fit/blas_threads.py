@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import sys
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from jaxopt_bp._placement import default_device
 from jaxopt_bp._trees import PyTree
 
 # Larger factorizations gain more from their threads than the rest of a step loses.
@@ -22,7 +23,9 @@ def quiet_blas(params: PyTree) -> contextlib.AbstractContextManager:
     XLA needs next. That is a third of the time of a small Levenberg-Marquardt step.
     """
     size = sum(leaf.size for leaf in jax.tree.leaves(params))
-    if jax.default_backend() != "cpu" or not _LEAST_PARAMETERS <= size <= _MOST_PARAMETERS:
+    # JAX 0.11 imports SciPy's LAPACK when it compiles a factorization, and JAX 0.12 has its own.
+    is_loaded = default_device().platform == "cpu" and "scipy.linalg" in sys.modules
+    if not is_loaded or not _LEAST_PARAMETERS <= size <= _MOST_PARAMETERS:
         return contextlib.nullcontext()
     return _controller().limit(limits=1, user_api="blas")
 
@@ -31,6 +34,4 @@ def quiet_blas(params: PyTree) -> contextlib.AbstractContextManager:
 def _controller() -> Any:
     from threadpoolctl import ThreadpoolController  # Here, to keep the package's import short.
 
-    # Only libraries that are loaded can be found, and JAX loads its LAPACK at the first call.
-    jax.lax.linalg.cholesky(jnp.ones((1, 1)), symmetrize_input=False)
     return ThreadpoolController()

@@ -14,8 +14,10 @@ from jaxopt_bp._checks import check_range
 from jaxopt_bp._compile import arrays_only
 from jaxopt_bp._contract import Sealed
 from jaxopt_bp._data import as_traced, check_same_columns, count_rows
+from jaxopt_bp._jaxprs import is_tracing
 from jaxopt_bp._packing import packed
-from jaxopt_bp._report import read_report, reports_loss
+from jaxopt_bp._placement import on_device_of
+from jaxopt_bp._report import read_on_host, reports_loss
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.fit.batches import count_batches, key_data
 from jaxopt_bp.fit.job import Job, Validation, choose_optimizer, prepare_data
@@ -25,7 +27,7 @@ from jaxopt_bp.fit.run import initial_state
 from jaxopt_bp.fit.segments import Snapshot, Watch, fit_in_segments
 from jaxopt_bp.fit.states import resumed
 from jaxopt_bp.fit.stopping import Goals
-from jaxopt_bp.fit.traced import fit_traced, is_tracing
+from jaxopt_bp.fit.traced import fit_traced
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.restricted import Restricted, SetAside, restrict, tracing, unbind
 from jaxopt_bp.objectives.term import FRUGAL_BYTES, WHOLE_BYTES
@@ -132,7 +134,8 @@ def fit(
     moving, set_aside = split_parameters(params, trainable, tracing(loss, data, args))
 
     is_traced = is_tracing()
-    with contextlib.nullcontext() if is_traced else _mesh_of_parameters(moving):
+    mesh = contextlib.nullcontext() if is_traced else _mesh_of_parameters(moving)
+    with mesh, on_device_of((moving, data, args)):
         # Any other optimizer may treat each leaf in its own way.
         moving = packed(moving) if isinstance(method, Sealed) else moving
         method, fresh = initial_state(method, moving, key_data(key))
@@ -153,7 +156,13 @@ def fit(
                 job, method, state, set_aside, max_steps, is_resumed, bool(assume_stationary)
             )
         watch = Watch(progress, callback, callback_every)
-        return fit_in_segments(job, method, state, set_aside, max_steps, watch)
+
+        def retrace() -> Restricted:
+            inputs = set_aside, state.params, data, args
+            found = restrict(loss, *inputs, precision=contextlib.nullcontext)
+            return found.changed(budget=FRUGAL_BYTES)
+
+        return fit_in_segments(job, method, state, set_aside, max_steps, watch, retrace)
 
 
 def _trace_losses(
@@ -162,7 +171,7 @@ def _trace_losses(
     """The first fields of a `Job`. Nothing after this calls the user's loss."""
     (data, args, validation), params = inputs, state.params
     # The least-squares methods seldom evaluate the loss alone, and must keep their memory limit.
-    budget = WHOLE_BYTES if read_report(state.optimizer).info is None else FRUGAL_BYTES
+    budget = WHOLE_BYTES if read_on_host(state.optimizer).info is None else FRUGAL_BYTES
     whole = restrict(loss, set_aside, params, data, args).changed(budget=budget)
     batch_loss = whole if num_batches > 1 else None
     if num_batches > 1 and not isinstance(loss, Objective):

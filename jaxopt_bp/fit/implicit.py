@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from jaxopt_bp._compile import full_precision
 from jaxopt_bp._jaxprs import hoist_constants
 from jaxopt_bp._trees import PyTree, ravel_real, rounding_unit
 from jaxopt_bp.curvature import hessian as hessians
@@ -60,7 +61,7 @@ def attach_derivatives(
             root = jax.lax.custom_root(gradient, point, lambda _, root: root, solve)
             return root, function(inputs, root)
 
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             solve, is_near = _solver(
                 lambda x: function(fixed, x), here, loss, rounding_unit(params)
             )

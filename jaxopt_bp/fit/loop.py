@@ -1,27 +1,42 @@
 """The compiled loop, and what happens when it pauses or ends."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp._batching import any_in_batch, is_mapped, only_where
+from jaxopt_bp._batching import any_in_batch, is_mapped, rarely
 from jaxopt_bp._compile import jit_arrays
+from jaxopt_bp._report import reports_loss
 from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.result import History
 from jaxopt_bp.fit.review import review
-from jaxopt_bp.fit.run import Run, history_entry
+from jaxopt_bp.fit.run import Run, first_run, history_entry
 from jaxopt_bp.fit.steps import evaluate, status_of, step
 from jaxopt_bp.fit.stopping import RUNNING, TO_BE_CHECKED
 
+# Under `vmap`, so many endings are reviewed at once.
+_LEAST_REVIEWS = 64
 
-@jit_arrays
-def run_segment(job: Job, run: Run, count: Any, capacity: int) -> tuple[Run, History]:
-    """Takes up to `count` steps, and returns their history in arrays of length `capacity`."""
+
+@functools.partial(jit_arrays, is_hasty=lambda job, run, *_: reports_loss(run.state.optimizer))
+def run_segment(
+    job: Job, run: Run, count: Any, capacity: int, best: Any, starts: Any
+) -> tuple[Run, History]:
+    """Takes up to `count` steps, and returns their history in arrays of length `capacity`.
+
+    If it `starts`, it gives `first_run` instead, whose kernels are mostly those of a step.
+    """
     # Unused entries are cut off later. NaN there would set off `jax_debug_nans`.
     history = _blank_history(job, run, capacity, 0)
-    return _advance(job, run, history, run.steps, run.steps + count)
+    run, history = _advance(job, run, history, run.steps, run.steps + count)
+    if best is None:
+        return run, history
+    # Before the loop, this branch would make every step on a CPU a fifth slower.
+    first = lambda: first_run(job._replace(move=None), run.state, best)
+    return jax.lax.cond(starts, first, lambda: run), history
 
 
 @jit_arrays
@@ -38,7 +53,7 @@ def run_whole(job: Job, run: Run, max_steps: int) -> tuple[Run, History]:
         if job.num_batches > 1:
             return run, history
         is_due = run.status == TO_BE_CHECKED
-        return only_where(is_due, lambda run: review(job, run, start), run), history
+        return rarely(is_due, lambda: review(job, run, start), lambda: run, _LEAST_REVIEWS), history
 
     history = _record(job, run, _blank_history(job, run, max_steps + 1, jnp.nan), 0)
     return jax.lax.while_loop(is_unfinished, advance_and_review, (run, history))

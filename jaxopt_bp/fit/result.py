@@ -10,7 +10,7 @@ import jax.core
 import numpy as np
 
 from jaxopt_bp._compile import Mixed
-from jaxopt_bp._report import read_report
+from jaxopt_bp._report import read_on_host
 from jaxopt_bp._trees import PyTree, is_array
 
 
@@ -104,7 +104,7 @@ class FitResult:
     _without_effect: jax.Array
 
     # What only Python knows is no part of the pytree, so that results still stack.
-    _cause = _error = None
+    _cause = _error = _advice = None
 
     @property
     def params(self) -> PyTree:
@@ -160,15 +160,19 @@ class FitResult:
             rows.append(("validation", f"{best:.6g} at params, its lowest"))
         if names := name_coordinates(self.state.params, self._without_effect):
             rows.append(("no effect", ", ".join(names)))
-        if evidence := read_report(self.state.optimizer).evidence:
+        if evidence := read_on_host(self.state.optimizer).evidence:
             rows.append(("evidence", "{:.1f} effective parameters, noise {:.3g}".format(*evidence)))
+        if self._advice:
+            rows.append(("precision", self._advice))
         return rows
 
     def _reason(self) -> str:
         floor = f"at a minimum, as closely as {self.loss.dtype} can tell"
         unlocated = "the loss or its gradient is not finite; outside jit and vmap, fit says where"
         match Status(int(self.status)):
-            case Status.CONVERGED if self.at_minimum and read_report(self.state.optimizer).evidence:
+            case Status.CONVERGED if (
+                self.at_minimum and read_on_host(self.state.optimizer).evidence
+            ):
                 return "the evidence has stopped rising"
             case Status.CONVERGED:
                 return floor if self.at_minimum else "the target loss or tolerance was met"
@@ -199,8 +203,9 @@ class FitResult:
                 return "params are the best so far; continue with state=result.state"
 
 
-def with_cause(result: FitResult, cause: str | None, error: Exception | None) -> FitResult:
-    vars(result).update(_cause=cause, _error=error)
+def with_notes(result: FitResult, **notes: Any) -> FitResult:
+    """Sets its `cause`, `error` or `advice`."""
+    vars(result).update({f"_{name}": note for name, note in notes.items()})
     return result
 
 

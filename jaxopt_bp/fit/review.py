@@ -1,5 +1,6 @@
 """What happens when a run needs a closer look: the verdict, and perhaps a second attempt."""
 
+import functools
 from typing import Any
 
 import jax
@@ -24,7 +25,7 @@ from jaxopt_bp.fit.stopping import RUNNING, initial_progress, is_above, total_si
 _MOST_IN_VALLEYS = 100
 
 
-@jit_arrays
+@functools.partial(jit_arrays, is_hasty=lambda *_: True)
 def review(job: Job, run: Run, start: PyTree) -> Run:
     """Decides on a run that is TO_BE_CHECKED. Most least-squares fits need not compile this."""
     state, report = run.state, read_report(run.state.optimizer)
@@ -104,17 +105,16 @@ def _examine(
         return found._replace(step=ravel_real(found.step)[0])
 
     follows_valleys = report.info is not None and len(point) <= _MOST_IN_VALLEYS
-    with jax.default_matmul_precision("highest"):
-        verdict = examine(
-            lambda point: job.full_loss(holding(report, params, unravel(point))),
-            point,
-            start=ravel_real(start)[0],
-            gauss_newton=gauss_newton if follows_valleys else None,
-            eps=rounding_unit(params),
-            free=ravel_real(free)[0] != 0,
-            in_network=in_network,
-            lenient=lenient,
-        )
+    verdict = examine(
+        lambda point: job.full_loss(holding(report, params, unravel(point))),
+        point,
+        start=ravel_real(start)[0],
+        gauss_newton=gauss_newton if follows_valleys else None,
+        eps=rounding_unit(params),
+        free=ravel_real(free)[0] != 0,
+        in_network=in_network,
+        lenient=lenient,
+    )
     has_left = judges_best and is_above(state.params, run.loss, params, run.best_loss)
     at_minimum = verdict.at_minimum & jnp.logical_not(has_left)
     lowest = holding(report, params, unravel(verdict.lowest))

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxopt_bp._compile import jit_arrays, retraced
+from jaxopt_bp._compile import filled_on_host, jit_arrays, retraced
 from jaxopt_bp._contract import Sealed
-from jaxopt_bp._report import read_report, reports_loss
+from jaxopt_bp._placement import committed_leaf
+from jaxopt_bp._report import read_on_host, read_report, reports_loss
 from jaxopt_bp._trees import PyTree, is_known, rounding_unit, working_dtype
 from jaxopt_bp.fit import states
 from jaxopt_bp.fit.job import Job, with_slow_weights
@@ -70,22 +71,34 @@ def _begin(optimizer: optax.GradientTransformation, params: PyTree, key: Any) ->
     return FitState(params, strong(optimizer.init(params)), zero, key, params, worst, zero)
 
 
-_begin_cached, _begin_afresh = jit_arrays(_begin), retraced(_begin)
+_begin_cached, _begin_afresh = filled_on_host(_begin), retraced(_begin)
 
 
-def start(job: Job, state: FitState, is_resumed: bool) -> tuple[Run, History]:
-    """Evaluates the last and the best point afresh, since data and weights may be new."""
+def start(job: Job, state: FitState, is_resumed: bool, evaluate: Any = None) -> Run:
+    """Evaluates the last and the best point afresh, since data and weights may be new.
+
+    `evaluate` may stand in for `first_run`.
+    """
     # One program serves both points, so that the loss compiles once. A new fit has only one.
-    scores = np.zeros(2)
+    scores, evaluate = np.zeros(2), evaluate or first_run
     if is_resumed:
-        run, _ = _start(job, state._replace(params=state.best_params), scores)
+        run = evaluate(job, state._replace(params=state.best_params), scores)
         both = [run.loss, run.loss if run.validation is None else run.validation]
         scores = np.array(both, float) if is_known(run.loss) else jnp.array(both, float)
-    return _start(job, state, scores)
+    return evaluate(job, state, scores)
+
+
+def blank_run(job: Job, state: FitState) -> Run:
+    """Of the same types and on the same device as `first_run`'s, so that one program takes both."""
+    types = first_run.eval_shape(job, state, np.zeros(2))  # pyright: ignore
+    zeros = lambda like: np.broadcast_to(np.zeros((), like.dtype), like.shape)
+    run = jax.tree.map(zeros, types._replace(state=None))._replace(state=state)
+    placed = committed_leaf((state, job))
+    return run if placed is None else jax.device_put(run, placed.sharding)
 
 
 @jit_arrays
-def _start(job: Job, state: FitState, best: Any) -> tuple[Run, History]:
+def first_run(job: Job, state: FitState, best: Any) -> Run:
     """`best` has the loss and the validation loss of the best point, if a step has been taken."""
     params, grad, finite = state.params, None, True
     if job.objective is None:
@@ -119,8 +132,7 @@ def _start(job: Job, state: FitState, best: Any) -> tuple[Run, History]:
     # A minibatch fit that was cut between two evaluations must not gain one by it.
     noted = note_best(run, state.step % job.evaluate_every == 0)
     since_best = jnp.minimum(noted.state.since_best, run.state.since_best)
-    run = noted._replace(state=noted.state._replace(since_best=since_best))
-    return run, history_entry(job, run)
+    return noted._replace(state=noted.state._replace(since_best=since_best))
 
 
 @jit_arrays
@@ -153,7 +165,7 @@ def note_best(run: Run, counts: Any = True) -> Run:
 
 
 def history_entry(job: Job, run: Run) -> History:
-    report = read_report(run.state.optimizer)
+    report = read_on_host(run.state.optimizer)
     return History(
         loss=run.loss,
         validation=run.validation,

@@ -13,19 +13,21 @@ import optax
 
 from jaxopt_bp._compile import Mixed
 from jaxopt_bp._packing import unpacked
-from jaxopt_bp._report import read_report, reports_loss
+from jaxopt_bp._placement import is_spread
+from jaxopt_bp._report import read_on_host, reports_loss
 from jaxopt_bp._trees import PyTree, is_array
 from jaxopt_bp.fit import loop
 from jaxopt_bp.fit.blas_threads import quiet_blas
 from jaxopt_bp.fit.diagnosis import describe_error, locate_non_finite
 from jaxopt_bp.fit.job import Job, on_device
+from jaxopt_bp.fit.prediction import check_default_precision
 from jaxopt_bp.fit.progress_bar import progress_bar
-from jaxopt_bp.fit.result import FitResult, FitState, Status, with_cause
+from jaxopt_bp.fit.result import FitResult, FitState, History, Status, with_notes
 from jaxopt_bp.fit.review import review
-from jaxopt_bp.fit.run import Run, nudged, resumed_run, start
+from jaxopt_bp.fit.run import Run, blank_run, first_run, history_entry, nudged, resumed_run, start
 from jaxopt_bp.fit.steps import with_optimizer
 from jaxopt_bp.fit.stopping import RUNNING, TO_BE_CHECKED
-from jaxopt_bp.objectives.restricted import SetAside
+from jaxopt_bp.objectives.restricted import Restricted, SetAside
 
 _SEGMENT_SECONDS = 0.25
 _MOST_STEPS = 2**15
@@ -62,8 +64,15 @@ class Watch(NamedTuple):
 
 
 def fit_in_segments(
-    job: Job, optimizer: Any, state: FitState, set_aside: SetAside, max_steps: int, watch: Watch
+    job: Job,
+    optimizer: Any,
+    state: FitState,
+    set_aside: SetAside,
+    max_steps: int,
+    watch: Watch,
+    retrace: Callable[[], Restricted],
 ) -> FitResult:
+    """`retrace` gives the loss as the user's own calls would compute it."""
     fit = _Fit(on_device(job), optimizer, state, set_aside, max_steps)
     blas = quiet_blas(state.params) if reports_loss(state.optimizer) else contextlib.nullcontext()
     try:
@@ -82,7 +91,10 @@ def fit_in_segments(
             error.add_note("The fit up to here is in this exception's attribute `result`.")
         raise
     if fit.error is None:
-        return fit.result(Status.MAX_STEPS)
+        advice = fit.precision_advice(retrace)
+        if advice:
+            warnings.warn(f"The fit is more accurate than you will see: {advice}.", stacklevel=3)
+        return with_notes(fit.result(Status.MAX_STEPS), advice=advice)
     result = fit.result(Status.ERROR)
     warnings.warn(f"The fit ended early: {result.message}", RuntimeWarning, stacklevel=3)
     return result
@@ -104,11 +116,15 @@ class _Fit:
         self._capacity = int(np.clip(_MOST_NUMBERS // (1 + recorded), 1, _MOST_STEPS))
         self._longest, self.error = self._capacity, None
 
+        self._stepping: Job | None = None
+        # The types of sharded arrays are known only once they have been computed.
+        self._is_one_program = max_steps > 0 and not is_spread((state, job))
+
         is_resumed = _host(state.step) > 0
-        run, first = start(job, state, is_resumed)
+        run = start(job, state, is_resumed, self._first_run)
         if self._needs_repairs(run):
-            self._job = job.with_repairs()
-            run, first = start(self._job, state, is_resumed)
+            self._job, self._stepping = job.with_repairs(), None
+            run = start(self._job, state, is_resumed, self._first_run)
         is_finite = run.validation is None or np.isfinite(run.validation)
         if not is_finite and _host(run.status) != Status.NON_FINITE:
             loss, data = job.validation  # pyright: ignore[reportGeneralTypeIssues]
@@ -117,8 +133,8 @@ class _Fit:
             raise ValueError(
                 f"The validation loss is not finite at the start; {cause or 'see its data'}."
             )
-        self._run, self._pieces = run, [jax.tree.map(lambda x: np.asarray(x)[None], first)]
-        self._stepping: Job | None = None
+        first = jax.tree.map(lambda x: np.asarray(x)[None], history_entry(job, run))
+        self._run, self._pieces = run, [first]
 
     @property
     def steps(self) -> int:
@@ -149,11 +165,21 @@ class _Fit:
             self.error = error if is_review or count == 1 else None
         return np.zeros(0)
 
-    def _segment(self, count: int) -> np.ndarray:
+    def _first_run(self, job: Job, state: FitState, best: np.ndarray) -> Run:
+        if not self._is_one_program:
+            return first_run(job, state, best)
+        return self._call(blank_run(job, state), 0, best)[0]
+
+    def _call(self, run: Run, count: int, best: np.ndarray | None = None) -> tuple[Run, History]:
         if self._stepping is None:
-            self._stepping = with_optimizer(self._job, self._optimizer, self._run)
+            self._stepping = with_optimizer(self._job, self._optimizer, run)
+        starts = np.bool(best is not None)
+        best = np.zeros(2) if best is None and self._is_one_program else best
+        return loop.run_segment(self._stepping, run, np.int32(count), self._capacity, best, starts)
+
+    def _segment(self, count: int) -> np.ndarray:
         began = time.perf_counter()
-        run, history = loop.run_segment(self._stepping, self._run, np.int32(count), self._capacity)
+        run, history = self._call(self._run, count)
         taken = _host(run.steps) - self.steps
         if self._needs_repairs(run):
             self._job, self._stepping = self._job.with_repairs(), None
@@ -175,13 +201,13 @@ class _Fit:
 
     def _nearby(self, run: Run) -> Iterator[Run]:
         for share in np.float32([1e-3, 0.1, -0.1]):
-            yield start(self._job, nudged(run, share), False)[0]
+            yield start(self._job, nudged(run, share), False, self._first_run)
 
     def _needs_repairs(self, run: Run) -> bool:
         """Whether it met a derivative that is not finite. Few fits do, so few compile for that."""
         if self._job.repairs or _host(run.status) not in (Status.NON_FINITE, TO_BE_CHECKED):
             return False
-        info, size = read_report(run.state.optimizer).info, optax.tree.size(run.state.params)
+        info, size = read_on_host(run.state.optimizer).info, optax.tree.size(run.state.params)
         if size > (_MOST_REPAIRED_BY_UNIT if reports_loss(run.state.optimizer) else _MOST_REPAIRED):
             return False
         if info is not None and not _host(info.finite):
@@ -191,6 +217,10 @@ class _Fit:
         return _host(run.status) == Status.NON_FINITE and (
             is_spoiled or math.isfinite(_host(run.loss))
         )
+
+    def precision_advice(self, retrace: Callable[[], Restricted]) -> str | None:
+        best = self._run.state.best_params, _host(self._run.best_loss)
+        return check_default_precision(self._job, retrace, *best) if self.steps else None
 
     def snapshot(self) -> Snapshot:
         run = self._run
@@ -224,7 +254,7 @@ class _Fit:
         params = Mixed(self._set_aside.complete(run.state.best_params))
         ending, (history, state) = (run.steps, status, run.at_minimum), unpacked((history, state))
         result = FitResult(params, run.best_loss, *ending, history, state, run.without_effect)
-        return with_cause(result, cause, self.error)
+        return with_notes(result, cause=cause, error=self.error)
 
 
 def _next_length(length: int, taken: int, seconds: float) -> int:

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp._batching import any_in_batch
-from jaxopt_bp._compile import Traced
+from jaxopt_bp._batching import any_in_batch, is_mapped
+from jaxopt_bp._compile import Traced, full_precision
 from jaxopt_bp._contract import Hints, Sealed
-from jaxopt_bp._report import Report, read_report, reports_loss
+from jaxopt_bp._report import Report, read_on_host, read_report, reports_loss
 from jaxopt_bp._trees import PyTree, rounding_unit
 from jaxopt_bp.fit import states
 from jaxopt_bp.fit.batches import take_batch
@@ -25,10 +25,11 @@ def with_optimizer(job: Job, optimizer: Any, run: Run) -> Job:
     move = lambda frozen: jax.tree_util.Partial(_move, optimizer, frozen)
     if isinstance(optimizer, Sealed):
         return job._replace(move=move(()))
-    traced = Traced(move(()), job, run)
+    trace = full_precision()(lambda frozen: Traced(move(frozen), job, run))
+    traced = trace(())
     # A link after a search may drop part of its step. The search must plan for that.
-    if read_report(run.state.optimizer).searches and (frozen := _never_moved(traced, job, run)):
-        traced = Traced(move(frozen), job, run)
+    if read_on_host(run.state.optimizer).searches and (frozen := _never_moved(traced, job, run)):
+        traced = trace(frozen)
     return job._replace(move=traced)
 
 
@@ -140,6 +141,9 @@ def _move(
             value, grad = value_and_grad(on_batch, state.params)
         if read_report(state.optimizer).reads_hints:
             keywords.update(hints=Hints(minibatch=True))
+    elif reports_loss(state.optimizer):
+        is_running = run.status == RUNNING
+        keywords.update(hints=Hints(wanted=is_running | ~is_mapped(is_running)))
     if grad is not None:
         keywords.update(value=value, grad=grad)
     keywords.update(value_fn=loss_fn, data=data, args=job.args)

@@ -4,34 +4,25 @@ import functools
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 
-from jaxopt_bp._batching import one_at_a_time
+from jaxopt_bp._batching import in_blocks
 from jaxopt_bp._compile import Mixed
 from jaxopt_bp._packing import unpacked
+from jaxopt_bp._placement import default_device
 from jaxopt_bp._report import read_report, reports_loss
 from jaxopt_bp.fit import loop
 from jaxopt_bp.fit.implicit import attach_derivatives, without_derivatives
 from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.result import FitResult, FitState, History, Status
 from jaxopt_bp.fit.review import holding
-from jaxopt_bp.fit.run import Run, start
+from jaxopt_bp.fit.run import Run, history_entry, start
 from jaxopt_bp.fit.steps import with_optimizer
 from jaxopt_bp.fit.stopping import RUNNING
 from jaxopt_bp.objectives.restricted import SetAside
 
 _LARGEST_HISTORY = 10**9
 _FEW_PARAMETERS = 12
-
-
-def is_tracing() -> bool:
-    """The arguments cannot tell, since an optimizer may have captured a traced learning rate."""
-    from jax.extend.core import get_opaque_trace_state  # Here, since it is slow to import.
-
-    current = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return current != get_opaque_trace_state()
 
 
 def fit_traced(
@@ -48,8 +39,8 @@ def fit_traced(
         job = job.with_repairs()
 
     def whole() -> tuple[Run, History, FitState]:
-        run, first = start(job, state, is_resumed)
-        _check_history_size(first, max_steps)
+        run = start(job, state, is_resumed)
+        _check_history_size(history_entry(job, run), max_steps)
         run, history = loop.run_whole(with_optimizer(job, optimizer, run), run, max_steps)
         if job.num_batches == 1:
             return run, history, run.state
@@ -62,7 +53,7 @@ def fit_traced(
         return last, history, run.state
 
     run, history, state = without_derivatives(
-        (lambda: one_at_a_time(whole)) if _is_faster_alone(job, state) else whole
+        (lambda: in_blocks(whole, 1)) if _is_faster_alone(job, state) else whole
     )
     report = read_report(state.optimizer)
     # A leaf that the optimizer froze is a constant of the loss, and does not move with the data.
@@ -85,7 +76,9 @@ def _is_faster_alone(job: Job, state: FitState) -> bool:
     """A CPU factors one matrix at a time anyway, and alone a fit stays in cache and never waits."""
     size = sum(leaf.size for leaf in jax.tree.leaves(state.params))
     return (
-        jax.default_backend() == "cpu" and reports_loss(state.optimizer) and size >= _FEW_PARAMETERS
+        default_device().platform == "cpu"
+        and reports_loss(state.optimizer)
+        and size >= _FEW_PARAMETERS
     )
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_bp._checks import check_range
-from jaxopt_bp._compile import Traced, arrays_only, jit_arrays
+from jaxopt_bp._compile import Traced, arrays_only, full_precision, jit_arrays
 from jaxopt_bp._data import as_arrays, as_traced
 from jaxopt_bp._derivatives import may_need_repair
 from jaxopt_bp._trees import PyTree, is_inexact_array, split_leaves, to_real, working_dtype
@@ -73,12 +73,15 @@ class Objective:
             changes["weight_decay"] = jax.tree.map(convert, weight_decay)
         return dataclasses.replace(self, **changes)
 
-    def traced(self, params: PyTree, parts: list[PyTree], args: PyTree) -> "Objective":
+    def traced(
+        self, params: PyTree, parts: list[PyTree], args: PyTree, precision: Any = full_precision
+    ) -> "Objective":
         """A copy whose functions are traced, as they are now, for inputs like these."""
         if self.traces:
             return self
         pairs = zip(self.groups, parts, strict=True)
-        traces = tuple(trace_group(g, self.criterion, params, part, args) for g, part in pairs)
+        with precision():
+            traces = tuple(trace_group(g, self.criterion, params, part, args) for g, part in pairs)
         groups = tuple(dataclasses.replace(group, function=None) for group in self.groups)
         return dataclasses.replace(self, groups=groups, traces=traces)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxopt_bp._compile import Mixed, Traced, arrays_only
+from jaxopt_bp._compile import Mixed, Traced, arrays_only, full_precision
 from jaxopt_bp._contract import unbound
 from jaxopt_bp._derivatives import find_modes, repairing
 from jaxopt_bp._integers import trace_on_numbers
@@ -81,28 +81,34 @@ def restrict(
     args: PyTree,
     *,
     batch_size: int | None = None,
+    precision: Any = full_precision,
 ) -> Restricted:
     """Traces `loss` as it is now. A plain function is traced for one `batch_size`, or all data."""
-    traced = _trace(loss, set_aside.complete(params), data, args, batch_size)
+    traced = _trace(loss, set_aside.complete(params), data, args, batch_size, precision)
     blank = SetAside(Mixed(arrays_only(set_aside.leaves.tree)), set_aside.structure)
     return Restricted(traced, blank)
 
 
 def tracing(loss: Callable, data: PyTree, args: PyTree) -> Tracing:
     def traces(params: PyTree) -> tuple[Traced, ...]:
-        traced = _trace(loss, params, data, args, None)
+        traced = _trace(loss, params, data, args, None, full_precision)
         return traced.traces if isinstance(traced, Objective) else (traced,)
 
     return traces
 
 
 def _trace(
-    loss: Callable, params: PyTree, data: PyTree, args: PyTree, batch_size: int | None
+    loss: Callable,
+    params: PyTree,
+    data: PyTree,
+    args: PyTree,
+    batch_size: int | None,
+    precision: Any,
 ) -> Objective | Traced:
     if isinstance(loss, Objective):
-        return loss.traced(params, loss.split(data), args)
+        return loss.traced(params, loss.split(data), args, precision)
     rows = None if batch_size is None else (batch_size,)
-    with advising(), jax.default_matmul_precision("highest"):
+    with advising(), precision():
         return trace_on_numbers(functools.partial(_call, loss), params, data, args, rows=rows)
 
 

@@ -131,7 +131,7 @@ def trace_group(
 
     how: dict[str, Any] = {"rows": () if by_row else None, "name": group.label("data")}
     try:
-        with advising(), jax.default_matmul_precision("highest"):
+        with advising():
             traced = trace_on_numbers(flat_outputs, params, data, args, **how)
     except Exception as error:
         error.add_note(_describe_call(name, data, by_row, args))

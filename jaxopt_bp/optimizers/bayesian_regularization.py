@@ -9,7 +9,7 @@ import optax
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._report import Report, StepInfo
 from jaxopt_bp._trees import PyTree, is_inexact_array
-from jaxopt_bp.curvature import LinearModel, System
+from jaxopt_bp.curvature import LinearModel, System, solver_options
 from jaxopt_bp.objectives.objective import broadcast_prefix
 from jaxopt_bp.optimizers import evidence
 from jaxopt_bp.optimizers.least_squares import Regularization, on_linear_model, read_regularization
@@ -69,6 +69,7 @@ def bayesian_regularization(
     max_attempts: Any = 20,
     solver: str = "auto",
     memory_limit: float | None = None,
+    hardware: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Levenberg-Marquardt that tunes its own weight decay, as MATLAB's `trainbr` does.
 
@@ -92,6 +93,7 @@ def bayesian_regularization(
       max_attempts: As in `levenberg_marquardt`.
       solver: As in `levenberg_marquardt`.
       memory_limit: As in `levenberg_marquardt`.
+      hardware: As in `levenberg_marquardt`.
 
     Examples:
       >>> import jax, jax.numpy as jnp, jaxopt_bp as bp
@@ -114,7 +116,8 @@ def bayesian_regularization(
         resolve=_resolve_mask,
         mask=mask,
         settings=Settings("gain_ratio", None, corrections, max_attempts),
-        **checked_options(initial_damping, corrections, max_attempts, solver, memory_limit),
+        **checked_options(initial_damping, corrections, max_attempts),
+        **solver_options(solver, memory_limit, hardware),
     )
 
 
@@ -140,6 +143,7 @@ def _rule(
     def step(model: LinearModel, updates: PyTree, grad: PyTree, state: Any, *options: Any) -> Any:
         return _step(model, read_regularization(model, updates, grad), state, *options)
 
+    settings = settings._replace(wanted=call.hints.wanted)
     operands = updates, call.grad, state, settings, _decaying_leaves(mask, params)
     updates, state = on_linear_model("bayesian_regularization", step, params, call, operands, **how)
     return updates, state._replace(inner=placed(state.inner, params))
@@ -178,7 +182,8 @@ def _step(
 
     def read(system: System) -> tuple[evidence.Estimates, jax.Array]:
         scales = state.inner.scaling.squared_scales(model, system.diagonal)
-        return evidence.estimate(model, system, regularization, rates, factors), scales
+        precise = state.inner.precise & settings.wanted
+        return evidence.estimate(model, system, regularization, rates, factors, precise), scales
 
     updates, inner, (found, scales) = damped_update(
         model,

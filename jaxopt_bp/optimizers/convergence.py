@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_bp._batching import any_in_batch
+from jaxopt_bp._batching import shortcut
 from jaxopt_bp._report import StepInfo
 from jaxopt_bp._trees import reduce_together, rounding_unit
 from jaxopt_bp.curvature import Factor, LinearModel, Pivots, SolverState, System
@@ -100,7 +100,7 @@ class ConvergenceTest:
     ) -> tuple[Course, SolverState]:
         """After a check whose full step `predicted` a gain, and whose backtracking found `gain`."""
         check, pivots, is_inexact = course.phase, factor.pivots, self._model.plan.form == "cg"
-        repeats = (pivots.ill_conditioned | is_inexact) & jnp.logical_not(self._system.precise)
+        repeats = (pivots.ill_conditioned | is_inexact) & jnp.logical_not(factor.precise)
         # No other step can promise more than the first.
         is_slight = jnp.abs(predicted) <= jnp.minimum(
             _SLIGHT * self.rounding, _SURE_GAIN * self._loss
@@ -123,7 +123,8 @@ class ConvergenceTest:
         if model.layout.is_network:
             determined = self._majority >= 0  # Some units of a good network are idle, but not most.
         elif model.plan.form in ("dense", "primal"):
-            determined = jax.lax.cond(any_in_batch(check == 0), each_matters, lambda: False)
+            is_cheap = model.plan.form == "dense" and model.plan.straight
+            determined = shortcut(check == 0, each_matters, lambda: False, straight=is_cheap)
             # If it stalls after a large promise, that is a kink or a loss that rounding has ruined.
             determined &= jnp.abs(predicted) <= _SURE_GAIN * self._loss
         else:

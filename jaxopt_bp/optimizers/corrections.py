@@ -5,9 +5,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 from jaxopt_bp.curvature import Factor, Iterate, LinearModel
+from jaxopt_bp.optimizers.anderson import Mixing, mix, start_mixing
 from jaxopt_bp.optimizers.least_squares import Regularization
+
+# The most corrections by default. A straight program makes them all, needed or not.
+_PLAIN_CORRECTIONS, _MIXED_CORRECTIONS, _STRAIGHT_CORRECTIONS = 4, 14, 10
+# How many earlier corrections are mixed into the next, and how many may fail to add to the gain.
+MIXING_DEPTH, MISSES = 6, 1
+# Mixing pays for its compilation where a trial costs less than this share of a factor.
+_CHEAP_TRIAL = 0.25
 
 
 class Trial(NamedTuple):
@@ -51,6 +60,25 @@ def evaluate(
     return Trial(step, loss, gain.astype(step.dtype)), residuals
 
 
+class _Round(NamedTuple):
+    """What one trial hands to the next.
+
+    Attributes:
+      goes_on: There is a next one.
+      count: Trials so far with this fraction of the step.
+      misses: Those of them that were no better than the best before.
+      times: How often the step has been shortened.
+    """
+
+    goes_on: jax.Array
+    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    misses: jax.Array
+    times: jax.Array
+    iterate: Iterate
+    mixing: Mixing | None
+    proposal: Proposal
+
+
 def corrected_step(
     factor: Factor,
     regularization: Regularization,
@@ -71,38 +99,94 @@ def corrected_step(
     linear = sum(terms[1:], terms[0]) if terms else None
     start = factor.start(model.residuals, linear)
     damping = factor.shift - regularization.shift(jnp.zeros_like(factor.shift))
+    slope = regularization.gradient(model) - (0 if momentum is None else momentum)
+    corrections, mixing = _effort(factor, start, corrections)
+    # A loop of known length never stops for the host. A trial by conjugate gradient does anyway.
+    run = 1
+    if model.plan.straight and not factor.is_iterative:
+        run += corrections if isinstance(corrections, int) else _PLAIN_CORRECTIONS
 
-    def try_next(carry: tuple) -> tuple:
-        _, count, times, iterate, (best, fraction, predicted, uncorrected) = carry
-        iterate = optax.tree.where(count == 0, optax.tree.scale(fraction, start), iterate)
-        share = jnp.where(count == 0, fraction, 0)
-        step, memory = factor.advance(iterate, optax.tree.scale(fraction, linear), share)
+    def try_next(last: _Round) -> _Round:
+        (best, fraction, predicted, uncorrected), is_first = last.proposal, last.count == 0
+        iterate = optax.tree.where(is_first, optax.tree.scale(fraction, start), last.iterate)
+        share = jnp.where(is_first, fraction, 0)
+        found = factor.advance(iterate, optax.tree.scale(fraction, linear), share)
+        (step, memory), mixing = _mixed(last, factor.shift, iterate.step, found)
+        if run > 1:  # A spare trial must not hand the user's code a step that is not finite.
+            step = jnp.where(last.goes_on, step, 0)
         trial, residuals = evaluate(model, regularization, step)
         excess = optax.tree.add_scale(residuals, fraction - 1, model.residuals)
 
-        slope = regularization.gradient(model) - (0 if momentum is None else momentum)
-        first = jnp.sum(step * (damping * step - slope)), trial.gain
+        first = step @ (damping * step - slope), trial.gain
         predicted, uncorrected = optax.tree.where(
-            (count == 0) & (times == 0), first, (predicted, uncorrected)
+            is_first & (last.times == 0), first, (predicted, uncorrected)
         )
-        improves = (count == 0) | (trial.gain > best.gain)
+        improves = is_first | (trial.gain > best.gain)
+        misses = jnp.where(is_first, 0, last.misses + ~improves)
+        pays = improves
+        if mixing is not None:
+            has_slowed = ~is_first & _has_slowed(factor, best.gain, trial.gain)
+            pays = jnp.where(improves, ~has_slowed, misses <= MISSES)
         best = optax.tree.where(improves, trial, best)
 
         is_promising = fraction * jnp.abs(predicted) > rounding
-        corrects = is_promising & improves & jnp.isfinite(trial.gain) & (count < corrections)
+        corrects = is_promising & pays & jnp.isfinite(trial.gain) & (last.count < corrections)
         fails = ~corrects & ~(best.gain > backtracking.least_gain)
-        shortens = fails & is_promising & (times < backtracking.times)
+        shortens = fails & is_promising & (last.times < backtracking.times)
         fraction = jnp.where(shortens, fraction * backtracking.factor, fraction).astype(dtype)
-        return (
-            corrects | shortens,
-            jnp.where(shortens, 0, count + 1),
-            times + shortens.astype(jnp.int32),
-            Iterate(step, excess, memory),
-            Proposal(best, fraction, predicted, uncorrected),
+        return _Round(
+            goes_on=corrects | shortens,
+            count=jnp.where(shortens, 0, last.count + 1),
+            misses=last.misses if mixing is None else misses,
+            times=last.times + shortens.astype(jnp.int32),
+            iterate=Iterate(step, excess, memory),
+            mixing=mixing,
+            proposal=Proposal(best, fraction, predicted, uncorrected),
         )
+
+    def try_several(last: _Round) -> _Round:
+        try_or_keep = lambda _, last: optax.tree.where(last.goes_on, try_next(last), last)
+        last = jax.lax.fori_loop(0, run, try_or_keep, last)
+        # A long run has corrected even a shortened step enough.
+        suffices = run > _STRAIGHT_CORRECTIONS and last.proposal.best.gain > backtracking.least_gain
+        return last._replace(goes_on=last.goes_on & jnp.logical_not(suffices))
 
     worst, zero = jnp.array(-jnp.inf, dtype), jnp.int32(0)
     nothing = Proposal(Trial(start.step, model.loss, worst), jnp.ones((), dtype), -worst, worst)
-    return jax.lax.while_loop(
-        lambda carry: carry[0], try_next, (wanted, zero, zero, start, nothing)
-    )[4]
+    before = _Round(wanted, zero, zero, zero, start, mixing, nothing)
+    body = try_several if run > 1 else try_next
+    return jax.lax.while_loop(lambda last: last.goes_on, body, before).proposal
+
+
+def _effort(factor: Factor, start: Iterate, corrections: Any) -> tuple[Any, Mixing | None]:
+    """The most corrections, and their mixing for a network whose factor costs many trials."""
+    plan = factor.model.plan
+    is_factored = plan.form in ("primal", "dual") and not factor.is_iterative
+    mixes = is_factored and factor.model.layout.is_network and plan.trial_cost < _CHEAP_TRIAL
+    mixes &= MIXING_DEPTH > 0
+    if corrections is None:
+        many = _STRAIGHT_CORRECTIONS if plan.straight else _MIXED_CORRECTIONS
+        corrections = many if mixes else _PLAIN_CORRECTIONS
+    if not mixes or (isinstance(corrections, int) and corrections < 2):
+        return corrections, None
+    factor.expect_many_solves()
+    size = optax.tree.size((start.step, start.memory))
+    return corrections, start_mixing(len(start.step), size, MIXING_DEPTH, start.step.dtype)
+
+
+def _mixed(last: _Round, shift: jax.Array, before: jax.Array, found: tuple) -> tuple[tuple, Any]:
+    """Corrections are a fixed-point iteration, which unmixed diverges for a long step."""
+    if last.mixing is None:
+        return found, None
+    image, unravel = ravel_pytree(found)
+    # The first trial solves the linear model, which is another iteration.
+    image, mixing = mix(last.mixing, last.count - 1, jnp.sqrt(shift) * (found[0] - before), image)
+    return unravel(image), mixing
+
+
+def _has_slowed(factor: Factor, before: jax.Array, gain: jax.Array) -> jax.Array:
+    """Whether the last trial took a smaller share off the loss, for its cost, than the step."""
+    loss = factor.model.loss.astype(gain.dtype)
+    trial = factor.model.plan.trial_cost
+    cost = trial / (trial + factor.work)
+    return (gain - before) / (loss - gain) < cost * gain / (loss - gain / 2)

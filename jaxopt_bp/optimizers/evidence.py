@@ -1,6 +1,6 @@
 """MacKay's evidence update for weight decays: where they start, and how they move."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -91,12 +91,13 @@ def estimate(
     regularization: Regularization,
     rates: jax.Array,
     factors: jax.Array,
+    precise: Any,
 ) -> Estimates:
     """For the decays `rates`, which `regularization` already holds."""
     layout, limits = model.layout, jnp.finfo(rates.dtype)
     # A trace of damping keeps parameters without decay from making the system singular.
     trace = jnp.where(jnp.max(rates) > 0, model.from_shift(1e-6 * jnp.min(rates)), 1)
-    factor = system.factor(regularization.shift(trace), regularization.free)
+    factor = system.factor(regularization.shift(trace), regularization.free, precise)
     leverages, squares = factor.leverages(), factors * layout.flatten(layout.leaves) ** 2
     effective, norms = jnp.sum(leverages), _by_class(model, squares)
     determined = jnp.maximum(_by_class(model, jnp.sign(factors) * leverages), 0)

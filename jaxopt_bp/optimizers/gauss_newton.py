@@ -16,9 +16,9 @@ from jaxopt_bp.curvature import (
     LinearModel,
     SolverState,
     System,
-    check_solver,
     initial_solver_state,
     retry,
+    solver_options,
 )
 from jaxopt_bp.optimizers import convergence
 from jaxopt_bp.optimizers.corrections import Trial, evaluate
@@ -58,7 +58,11 @@ class GaussNewtonState(NamedTuple):
 
 
 def gauss_newton(
-    *, safeguard: bool = True, solver: str = "auto", memory_limit: float | None = None
+    *,
+    safeguard: bool = True,
+    solver: str = "auto",
+    memory_limit: float | None = None,
+    hardware: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Gauss-Newton: solves JᵀJ·d = -Jᵀr, and so a linear least-squares problem in one step.
 
@@ -72,6 +76,7 @@ def gauss_newton(
         step with a finite loss is taken.
       solver: As in `levenberg_marquardt`.
       memory_limit: As in `levenberg_marquardt`.
+      hardware: As in `levenberg_marquardt`.
 
     Examples:
       >>> import jax.numpy as jnp, jaxopt_bp as bp
@@ -81,13 +86,16 @@ def gauss_newton(
       >>> print(f"{step[0]:.3f} {step[1]:.3f}")
       1.500 0.833
     """
-    check_solver(solver, memory_limit)
-    options = {"safeguard": safeguard, "solver": solver, "memory_limit": memory_limit}
+    options = {"safeguard": safeguard, **solver_options(solver, memory_limit, hardware)}
     return transformation("gauss_newton", _init, _rule, needs=("params", "value_fn"), **options)
 
 
 def scale_by_gauss_newton(
-    damping: Any = 0.0, *, solver: str = "auto", memory_limit: float | None = None
+    damping: Any = 0.0,
+    *,
+    solver: str = "auto",
+    memory_limit: float | None = None,
+    hardware: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies incoming updates by (2JᵀJ + 2μI)⁻¹, the inverse Gauss-Newton Hessian of the loss.
 
@@ -98,6 +106,7 @@ def scale_by_gauss_newton(
       damping: μ. Where the matrix is singular to the dtype's precision, more is added.
       solver: As in `levenberg_marquardt`.
       memory_limit: As in `levenberg_marquardt`.
+      hardware: As in `levenberg_marquardt`.
 
     Examples:
       >>> import jax, jax.numpy as jnp, optax, jaxopt_bp as bp
@@ -108,15 +117,13 @@ def scale_by_gauss_newton(
       1.500 1.500
     """
     check_range("damping", damping, 0, closed=True)
-    check_solver(solver, memory_limit)
     return transformation(
         "scale_by_gauss_newton",
         _init_nothing,
         _precondition,
         needs=("params", "value_fn"),
         damping=damping,
-        solver=solver,
-        memory_limit=memory_limit,
+        **solver_options(solver, memory_limit, hardware),
     )
 
 
@@ -142,11 +149,13 @@ class _Search(NamedTuple):
 def _rule(
     updates: PyTree, state: Any, params: PyTree, call: Call, *, safeguard: Any, **how: Any
 ) -> tuple[PyTree, GaussNewtonState]:
-    operands = updates, call.grad, safeguard
+    operands = updates, call.grad, safeguard, call.hints.wanted
     return on_linear_model("gauss_newton", _step, params, call, operands, **how)
 
 
-def _step(model: LinearModel, updates: PyTree, grad: PyTree, safeguard: Any) -> tuple[PyTree, Any]:
+def _step(
+    model: LinearModel, updates: PyTree, grad: PyTree, safeguard: Any, wanted: Any
+) -> tuple[PyTree, Any]:
     regularization = read_regularization(model, updates, grad)
     is_taken = lambda gain: jnp.isfinite(gain) & ((gain > 0) | jnp.logical_not(safeguard))
 
@@ -156,11 +165,11 @@ def _step(model: LinearModel, updates: PyTree, grad: PyTree, safeguard: Any) -> 
             search.course.phase,
         )
         shift = regularization.shift(system.supported(test.damping(check)))
-        factor = system.factor(shift, regularization.free)
+        factor = system.factor(shift, regularization.free, search.solver.precise)
         direction = factor.solve(model.residuals, regularization.linear)
         predicted = -(regularization.gradient(model) @ direction)
         usable = convergence.is_usable(factor.pivots, check)
-        usable &= system.precise | ~factor.pivots.ill_conditioned
+        usable &= factor.precise | ~factor.pivots.ill_conditioned
 
         def halve(carry: tuple) -> tuple:
             count, rate = carry[0] + 1, carry[1] / 2
@@ -183,7 +192,7 @@ def _step(model: LinearModel, updates: PyTree, grad: PyTree, safeguard: Any) -> 
     info, one = unmoved_info(model, regularization), jnp.ones((), model.layout.dtype)
     unmoved = Trial(jnp.zeros_like(model.point), model.loss, 0 * one)
     search = _Search(
-        convergence.begin(0, info.finite),
+        convergence.begin(0, info.finite & wanted),
         initial_solver_state(one.dtype),
         unmoved,
         jnp.int32(0),
@@ -220,8 +229,8 @@ def _divide(model: LinearModel, updates: PyTree, damping: Any) -> tuple[PyTree, 
             check
         )
         shift = jnp.maximum(given, system.supported(least))
-        factor = system.factor(shift)
-        repeats = factor.pivots.ill_conditioned & jnp.logical_not(system.precise)
+        factor = system.factor(shift, None, search.solver.precise)
+        repeats = factor.pivots.ill_conditioned & jnp.logical_not(factor.precise)
         usable = convergence.is_usable(factor.pivots, check)
         if model.plan.form in ("dual", "cg"):
             # No pivot of these forms reveals that the step divides rounding errors by the shift.

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxopt_bp._batching import in_blocks
 from jaxopt_bp._contract import Call
 from jaxopt_bp._report import StepInfo
 from jaxopt_bp._trees import PyTree, working_dtype
-from jaxopt_bp.curvature import LinearModel, bind, current_hardware, linearize, make_plan
+from jaxopt_bp.curvature import LinearModel, bind, find_hardware, linearize, make_plan
 from jaxopt_bp.curvature.sharding import Devices, on_devices, place_like
 from jaxopt_bp.objectives.restricted import find_objective
 from jaxopt_bp.optimizers.frozen import free_leaves
@@ -71,6 +72,7 @@ def on_linear_model[S](
     *,
     solver: str,
     memory_limit: float | None,
+    hardware: str | None,
 ) -> tuple[PyTree, S]:
     """Runs `body(model, *operands)`, which returns updates and a state, on every device."""
     objective, keywords = find_objective(method, call.value_fn)[0], call.keywords
@@ -82,8 +84,9 @@ def on_linear_model[S](
         call, args, operands = shared
         objective, fill_in = find_objective(method, call.value_fn)
         problem = bind(objective, params, data, args, lambda p: fill_in(call.complete(p)), devices)
-        plan = make_plan(problem, current_hardware(), solver, memory_limit)
-        return body(linearize(problem, plan), *operands)
+        plan = make_plan(problem, find_hardware(hardware), solver, memory_limit)
+        step = lambda: body(linearize(problem, plan), *operands)
+        return step() if plan.fits_at_once is None else in_blocks(step, plan.fits_at_once)
 
     shared = call._replace(keywords={}, grad=None), keywords.get("args"), operands
     updates, state = on_devices(run, objective, params, keywords.get("data"), shared)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp._batching import any_in_batch
+from jaxopt_bp._batching import shortcut
 from jaxopt_bp._checks import check_choice, check_count, check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._report import Report, Restart, StepInfo
@@ -17,9 +17,9 @@ from jaxopt_bp.curvature import (
     LinearModel,
     SolverState,
     System,
-    check_solver,
     initial_solver_state,
     retry,
+    solver_options,
 )
 from jaxopt_bp.curvature.sharding import place_like
 from jaxopt_bp.linesearch.vectors import zeros_like
@@ -95,6 +95,12 @@ class Settings(NamedTuple):
     factor: Any
     corrections: Any
     max_attempts: Any
+    wanted: Any = True
+
+    @property
+    def corrects(self) -> Any:
+        """A Python bool, unless `corrections` is traced."""
+        return self.corrections is None or self.corrections > 0
 
 
 def levenberg_marquardt(
@@ -102,10 +108,11 @@ def levenberg_marquardt(
     damping: str = "gain_ratio",
     initial_damping: Any = None,
     damping_factor: Any = 10.0,
-    corrections: Any = 4,
+    corrections: Any = None,
     max_attempts: Any = 20,
     solver: str = "auto",
     memory_limit: float | None = None,
+    hardware: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Levenberg-Marquardt (LM), the fastest way to fit a small or medium network closely.
 
@@ -138,12 +145,16 @@ def levenberg_marquardt(
       initial_damping: The first μ, which makes D = I. By default it is 1e-3 of the largest entry
         of diag(JᵀJ)/D², more for a curve that starts far off, or 0.01 for "marquardt".
       damping_factor: The factor of "marquardt".
-      corrections: The most corrections to a step. Each reuses the factorization and costs about
-        one gradient. With 0 the step is the textbook one: exact, whole, and without s.
+      corrections: The most corrections to a step: by default 4, or up to 14 for a network whose
+        factorization costs many of them. Each reuses the factorization and costs about one
+        gradient. With 0 the step is the textbook one: exact, whole, and without s.
       max_attempts: The most dampings that one update tries.
       solver: "auto" chooses by cost and memory. "cholesky" and "qr" factor the smaller of the
         n × n and m × m systems; "dense" holds J, for a few parameters; "cg" forms no matrix.
-      memory_limit: Bytes of working memory. By default half of the device's, or 4 GiB on a CPU.
+      memory_limit: Bytes of working memory, under `vmap` for each fit. By default the whole call
+        keeps to half of the device's free memory, or to 4 GiB on a CPU.
+      hardware: The profile to plan for: "cpu", "gpu", "gpu-slow-float64" or "tpu". By default
+        that of the device that it runs on.
 
     Examples:
       >>> import jax.numpy as jnp, optax, jaxopt_bp as bp
@@ -171,19 +182,17 @@ def levenberg_marquardt(
         _rule,
         needs=("params", "value_fn"),
         settings=Settings(damping, damping_factor, corrections, max_attempts),
-        **checked_options(initial_damping, corrections, max_attempts, solver, memory_limit),
+        **checked_options(initial_damping, corrections, max_attempts),
+        **solver_options(solver, memory_limit, hardware),
     )
 
 
-def checked_options(
-    initial_damping: Any, corrections: Any, max_attempts: Any, solver: str, memory_limit: Any
-) -> dict[str, Any]:
+def checked_options(initial_damping: Any, corrections: Any, max_attempts: Any) -> dict[str, Any]:
     check_range("initial_damping", initial_damping, 0)
     for name, count, least in (("corrections", corrections, 0), ("max_attempts", max_attempts, 1)):
-        if not is_array(count):
+        if not is_array(count) and (count is not None or name != "corrections"):
             check_count(name, count, least)
-    check_solver(solver, memory_limit)
-    return {"initial_damping": initial_damping, "solver": solver, "memory_limit": memory_limit}
+    return {"initial_damping": initial_damping}
 
 
 def initial_state(params: PyTree, initial_damping: Any, **_: Any) -> LevenbergMarquardtState:
@@ -230,6 +239,7 @@ def _rule(
         regularization = read_regularization(model, updates, grad)
         return damped_update(model, regularization, state, settings, inexact=True)[:2]
 
+    settings = settings._replace(wanted=call.hints.wanted)
     if call.hints.minibatch:
         settings = settings._replace(schedule="minibatch", corrections=0)
     operands = updates, call.grad, state, settings
@@ -269,7 +279,7 @@ def damped_update(
 ) -> tuple[PyTree, LevenbergMarquardtState, Any]:
     """One update, the next state, and `read(system)`, which has the form of `blank`."""
     last_step, damping = regularization.masked(model.from_step(state.last_step)), state.damping
-    carried = None if _is_zero(settings.corrections) else (settings.corrections > 0) * last_step
+    carried = None if settings.corrects is False else settings.corrects * last_step
     if settings.schedule == "minibatch":
         change = rules.after_fresh_batch(model.evaluate(-last_step)[0], model.loss, state.count)
         damping, carried = damping * change.astype(damping.dtype), last_step
@@ -279,8 +289,8 @@ def damped_update(
         damping=damping,
         attempts=jnp.int32(0),
         best=Trial(zero, model.loss, jnp.zeros_like(damping)),
-        course=convergence.begin(convergence.BEFORE_TEST, info.finite),
-        solver=state.solver.exact(settings.corrections == 0),
+        course=convergence.begin(convergence.BEFORE_TEST, info.finite & settings.wanted),
+        solver=state.solver.exact(jnp.logical_not(settings.corrects)),
         readings=(zero, blank),
     )
     search = retry(
@@ -289,7 +299,7 @@ def damped_update(
         lambda search: search.course.goes_on,
         search,
         seed=state.count,
-        inexact=inexact and not _is_zero(settings.corrections),
+        inexact=inexact and settings.corrects is not False,
         finish=lambda system, search: search._replace(readings=(system.diagonal, read(system))),
     )
     is_new = (state.count == 0) & (state.scaling.stage != rules.IDENTITY) & ~search.course.stalled
@@ -323,7 +333,7 @@ def _or_cleared(
         is_better = is_new & (trial.gain > best.gain) & (trial.loss < CLEARING * model.loss)
         return optax.tree.where(is_better, trial, best)
 
-    return jax.lax.cond(any_in_batch(is_new), cleared, lambda: best)
+    return shortcut(is_new, cleared, lambda: best, straight=model.plan.straight)
 
 
 class _Attempts:
@@ -361,15 +371,18 @@ class _Attempts:
         is_damped = phase == convergence.BEFORE_TEST
         damping = jnp.where(is_damped, search.damping * self.scales, self.test.damping(phase))
         damping = self.system.supported(damping)
-        factor = self.system.factor(self.regularization.shift(damping), self.regularization.free)
+        # Under `vmap` this runs for fits that are done, too.
+        precise = search.solver.precise & search.course.goes_on
+        shift = self.regularization.shift(damping)
+        factor = self.system.factor(shift, self.regularization.free, precise)
         momentum = None
         if self.carried is not None:
             momentum = jnp.where(search.attempts == 0, -MOMENTUM * damping * self.carried, 0)
-        damped = Backtracking(1 / 2, HALVINGS * (corrections > 0), 0.0)
+        damped = Backtracking(1 / 2, HALVINGS * self.settings.corrects, 0.0)
         backtracking = optax.tree.where(
             is_damped, damped, Backtracking(1 / 8, 20, self.test.rounding)
         )
-        usable = convergence.is_usable(factor.pivots, phase)
+        usable = convergence.is_usable(factor.pivots, phase) & search.course.goes_on
         options = momentum, corrections, backtracking, self.test.rounding, usable
         return corrected_step(factor, self.regularization, *options), factor
 
@@ -380,11 +393,11 @@ class _Attempts:
 
     def _adapt(self, search: _Search, proposal: Proposal, factor: Factor) -> _Search:
         """After a damped step: the next μ, or the test if no more than rounding was at stake."""
-        schedule, multiple, corrections, max_attempts = self.settings
+        schedule, multiple, _, max_attempts, _ = self.settings
         gain, predicted = search.best.gain, jnp.abs(proposal.predicted)
         accepted, is_lost = gain > 0, predicted <= self.test.rounding
         ratio = jnp.where(is_lost, 1, gain / predicted)
-        is_easy = is_lost | ((proposal.uncorrected > 0.75 * predicted) & (corrections > 0))
+        is_easy = is_lost | ((proposal.uncorrected > 0.75 * predicted) & self.settings.corrects)
         down = rules.after_success(
             schedule, multiple, ratio, is_easy, (proposal.fraction < 1) & ~is_lost
         )
@@ -410,7 +423,3 @@ class _Attempts:
         # A damping that hid a real gain must not linger, nor one that rounding has driven up.
         damping = jnp.minimum(search.damping, self.range.first)
         return search._replace(damping=damping, course=course, solver=solver)
-
-
-def _is_zero(count: Any) -> bool:
-    return isinstance(count, int) and count == 0

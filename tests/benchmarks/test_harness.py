@@ -69,9 +69,14 @@ def test_each_mark_is_compared_with_its_own_best_peer():
         "adam": [0.5, math.inf, math.inf, 5.0],
     }
     records = {name: {"status": "ok", "seconds_to_marks": row} for name, row in seconds.items()}
-    against_lm, against_all = race.speedup_rows(records | {"torch-lm": {"status": "missing"}}, 10)
+    against_lm, against_all = race.speedup_rows(
+        records | {"torch-lm": {"status": "missing"}}, 10, False
+    )
     assert against_lm[1:] == ["3.00x", "3.00x", ">2.50x", "-"]
     assert against_all[1:] == ["0.500x", "3.00x", ">2.50x", "<0.500x"]
+    records[harness.OURS]["compile_seconds"], records["scipy"]["compile_seconds"] = 2.0, 4.0
+    whole, _ = race.speedup_rows(records, 10, True)
+    assert whole[1:] == ["1.00x", "2.00x", ">1.67x", "-"]
 
 
 def test_a_report_is_aligned_text_and_strict_json(tmp_path):

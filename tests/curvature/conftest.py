@@ -11,7 +11,8 @@ def small_is_structured():
         patch.setattr(layout, "_SMALL_WORK", 0)
         patch.setattr(plan, "_STRUCTURED_WORK", 0)
         patch.setattr(plan, "_DENSE_PARAMETERS", 0)
-        patch.setattr(hardware, "CPU", hardware.CPU._replace(kernel_rows=7))
+        small = hardware.PROFILES["cpu"]._replace(kernel_rows=7)
+        patch.setitem(hardware.PROFILES, "cpu", small)
         patch.setattr(gram, "_LARGE_LAYER", 20)
         patch.setattr(gram, "_PANEL_WIDTH", 16)
         yield

@@ -10,7 +10,6 @@ import pytest
 
 import jaxopt_bp as bp
 from jaxopt_bp.curvature import plan
-from jaxopt_bp.curvature.solvers import triangular
 from jaxopt_bp.curvature.structure.jacobian import Jacobian
 from tests.curvature.dense import (
     assert_same_step,
@@ -91,23 +90,24 @@ def ill_conditioned(count, size):
     return (matrix.astype("f4"), (matrix @ truth).astype("f4")), truth
 
 
+@pytest.mark.parametrize("hardware", ["cpu", "gpu-slow-float64"])
 @pytest.mark.parametrize(
     ("count", "size", "limit"), [(60, 20, None), (90, 40, None), (20, 60, None), (3001, 20, 5e4)]
 )
 def test_float32_gets_past_the_floor_of_the_normal_equations_also_under_vmap(
-    count, size, limit, x32
+    count, size, limit, hardware, x32
 ):
     data, truth = ill_conditioned(count, size)
     loss, optimizer = (
         bp.squared_error(lambda w, row: row[0] @ w - row[1]),
-        bp.levenberg_marquardt(memory_limit=limit),
+        bp.levenberg_marquardt(memory_limit=limit, hardware=hardware),
     )
     fit = jax.vmap(lambda start: bp.fit(loss, start, data, optimizer, max_steps=25).params)
     assert np.abs(fit(jnp.zeros((2, size))) - truth).max() < 0.02
 
 
 @pytest.mark.parametrize("solver", ["cholesky", "dense"])
-def test_float64_turns_to_qr(solver):
+def test_float64_gets_past_it_too(solver):
     matrix = np.vander(np.linspace(0, 1, 60), 14)  # Its condition number is 4e9.
     loss = bp.squared_error(lambda w, row: row[0] @ w - row[1])
     truth = np.cos(np.arange(14))
@@ -166,31 +166,3 @@ def test_half_precision_parameters_are_solved_for_in_float32(x32):
     residuals, jacobian = linearise(lambda p: jax.vmap(residual, (None, 0))(p, data), wide)
     expected = -np.linalg.solve(jacobian.T @ jacobian + np.eye(16), jacobian.T @ residuals)
     assert_same_step(our_step(bp.squared_error(residual), params, data, 1.0), expected, 1e-2)
-
-
-@pytest.mark.parametrize("count", [3000, 300])
-def test_an_accelerators_plan_gives_the_same_step(count, monkeypatch):
-    params, data = network((4, 24, 24, 1)), rows(count, 4)
-    expected = our_step(LOSS, params, data, 1e3)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    traced_anew = bp.squared_error(lambda p, x: misfit(p, x))
-    assert_same_step(our_step(traced_anew, params, data, 1e3), expected)
-
-
-def test_vmap_pays_for_qr_only_when_a_fit_needs_it(monkeypatch):
-    calls, absorb = [], triangular.absorb
-
-    def counted(upper, rows):
-        jax.debug.callback(lambda: calls.append(None))
-        return absorb(upper, rows)
-
-    monkeypatch.setattr(triangular, "absorb", counted)
-    loss = bp.squared_error(lambda w, row: row[0] @ w - row[1])
-    optimizer = bp.levenberg_marquardt(solver="cholesky")
-    solve = lambda matrix: bp.fit(loss, jnp.zeros(3), (matrix, matrix.sum(1)), optimizer).params
-    fit, easy = jax.jit(jax.vmap(solve)), rows(9, 3)
-    np.testing.assert_allclose(fit(jnp.stack([easy, easy])), 1)
-    assert not calls
-    nearly_singular = easy.at[:, 2].set(1e-9 * easy[:, 2] - easy[:, 1])
-    fit(jnp.stack([easy, nearly_singular])).block_until_ready()
-    assert calls

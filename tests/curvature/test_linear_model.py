@@ -31,10 +31,12 @@ LOSS = bp.squared_error(residual)
 def factor_of(solver, data, precise, shift, free):
     """The linear model, its system and a factor, for a shift and a mask shaped like `PARAMS`."""
     problem = curvature.bind(LOSS, PARAMS, data)
-    model = curvature.linearize(problem, curvature.make_plan(problem, hardware.CPU, solver))
+    model = curvature.linearize(
+        problem, curvature.make_plan(problem, hardware.find_hardware("cpu"), solver)
+    )
     state = curvature.initial_solver_state(float)._replace(precise=jnp.array(precise))
     system = curvature.form_system(model, state)
-    return model, system, system.factor(model.from_step(shift), model.from_step(free) > 0)
+    return model, system, system.factor(model.from_step(shift), model.from_step(free) > 0, precise)
 
 
 def by_input(rng, draw):
@@ -107,9 +109,9 @@ def test_a_plan_is_a_value_made_from_shapes_and_hardware():
         return curvature.make_plan(curvature.bind(LOSS, PARAMS, rows(count, 3, seed)), profile)
 
     plans = [
-        plan(10**5, hardware.CPU),
-        plan(10**5, hardware.CPU, 1),
-        plan(10**5, hardware.ACCELERATOR),
+        plan(10**5, hardware.find_hardware("cpu")),
+        plan(10**5, hardware.find_hardware("cpu"), 1),
+        plan(10**5, hardware.find_hardware("gpu")),
     ]
     assert len(set(plans)) == 2 and plans[0] == plans[1]
     assert [each.terms[0].keep_rows for each in plans] == [False, False, True]

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxopt_bp as bp
-from jaxopt_bp.curvature import bind, current_hardware, make_plan
+from jaxopt_bp.curvature import bind, find_hardware, make_plan
 from tests.curvature.dense import (
     assert_same_step,
     by_row,
@@ -80,7 +80,7 @@ def convolution():
 
 
 def plan_of(loss, params, data, *options):
-    return make_plan(bind(loss, params, data), current_hardware(), *options)
+    return make_plan(bind(loss, params, data), find_hardware(), *options)
 
 
 @pytest.mark.parametrize(("count", "form"), [(300, "primal"), (9, "dual")])

@@ -67,15 +67,14 @@ def initial_solver_state(dtype: Any, *, inexact: bool = False) -> SolverState:
 
 def form_system(model: LinearModel, state: SolverState, seed: Any = 0) -> System:
     """The curvature in the form that the model's plan chose. `seed` picks a sample's rows."""
-    precise = any_in_batch(state.precise)
     match model.plan.form:
         case "dense":
             return Dense(model)
         case "primal":
-            return Primal(model, precise, state.rank * state.oversampling, seed)
+            return Primal(model, state.precise, state.rank * state.oversampling, seed)
         case "dual":
-            return Dual(model, precise)
-    return ConjugateGradient(model, precise)
+            return Dual(model)
+    return ConjugateGradient(model)
 
 
 def retry[T: Any](
@@ -104,15 +103,20 @@ def retry[T: Any](
 
         def suffices(state: SolverState) -> jax.Array:
             lacks_rows = system.sampled & (state.rank * state.oversampling <= 0)
-            return (system.precise | ~state.precise) & ~lacks_rows
+            return (system.can_be_precise | ~state.precise) & ~lacks_rows
 
         return on(system, suffices, search)
 
     def either(search: T) -> T:
-        cheaply = lambda search: on(ConjugateGradient(model, False), lambda s: s.inexact, search)
+        cheaply = lambda search: on(ConjugateGradient(model), lambda s: s.inexact, search)
         return jax.lax.cond(any_in_batch(~search.solver.inexact), exactly, cheaply, search)
 
-    if model.plan.form == "dense":  # It has no better system to ask for.
+    plan = model.plan
+    if plan.form == "dense":
         return exactly(search)._replace(solver=search.solver)
-    may_be_inexact = inexact and model.plan.inexact_cost is not None
-    return jax.lax.while_loop(goes_on, either if may_be_inexact else exactly, search)
+    if inexact and plan.inexact_cost is not None:
+        return jax.lax.while_loop(goes_on, either, search)
+    is_sampled = any(jacobian.plan.sampled for jacobian in model.jacobians)
+    if is_sampled or (plan.form == "primal" and plan.precision == "float64 if needed"):
+        return jax.lax.while_loop(goes_on, exactly, search)
+    return exactly(search)  # There is no better system to ask for.

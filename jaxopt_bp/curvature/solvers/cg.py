@@ -26,9 +26,8 @@ _NUM_PROBES = 8
 class ConjugateGradient(System):
     """Preconditions each dense layer by (Σ aaᵀ) ⊗ (Σ ssᵀ), and other leaves by the diagonal."""
 
-    def __init__(self, model: LinearModel, precise: Any) -> None:
-        self._model, self.precise = model, model.plan.exact_cg or precise
-        self._layers = model.plan.preconditioned
+    def __init__(self, model: LinearModel) -> None:
+        self._model, self._layers = model, model.plan.preconditioned
         self.diagonal, moments = model.devices.total(map(self._statistics, model.jacobians))
         diagonals = model.layout.split(self.diagonal)
         self._bases = {
@@ -36,8 +35,9 @@ class ConjugateGradient(System):
             for place, (inputs, sensitivities) in zip(self._layers, moments, strict=True)
         }
 
-    def factor(self, shift: jax.Array, free: jax.Array | None = None) -> Factor:
-        return _IterativeFactor(self._model, shift, free, self._preconditioner(shift), self.precise)
+    def factor(self, shift: jax.Array, free: Any = None, precise: Any = False) -> Factor:
+        precise = self._model.plan.exact_cg or precise
+        return _IterativeFactor(self._model, shift, free, self._preconditioner(shift), precise)
 
     def _preconditioner(self, shift: jax.Array) -> Callable[[jax.Array], jax.Array]:
         split = self._model.layout.split
@@ -84,11 +84,13 @@ class ConjugateGradient(System):
 
 
 class _IterativeFactor(Factor):
+    is_iterative = True
+
     def __init__(
         self, model: LinearModel, shift: jax.Array, free: Any, precondition: Callable, precise: Any
     ) -> None:
         super().__init__(model, shift, free)
-        self._precondition, self._precise = precondition, precise
+        self._precondition, self.precise = precondition, precise
         one = jnp.ones((), shift.dtype)
         self.pivots = Pivots(one, 0 * one)
 
@@ -117,8 +119,8 @@ class _IterativeFactor(Factor):
             lambda vector: self.masked(model.normal_product(vector) + self.shift * vector),
             vector / size,
             M=lambda vector: self.masked(self._precondition(vector)),
-            tol=jnp.where(self._precise, 10 * limits.eps, _INEXACT_TOLERANCE),  # pyright: ignore
-            maxiter=jnp.where(self._precise, most, _INEXACT_ITERATIONS),
+            tol=jnp.where(self.precise, 10 * limits.eps, _INEXACT_TOLERANCE),  # pyright: ignore
+            maxiter=jnp.where(self.precise, most, _INEXACT_ITERATIONS),
         )
         return size * solution
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_bp._batching import any_in_batch
+from jaxopt_bp._batching import shortcut
 from jaxopt_bp._trees import reduce_together
 from jaxopt_bp.curvature.linearize import LinearModel, Residuals
 
@@ -14,10 +14,10 @@ from jaxopt_bp.curvature.linearize import LinearModel, Residuals
 LEAST_PIVOT = 64
 # Below this many, the pivot of an undamped system may be rounding where the true one is zero.
 SINGULAR_PIVOT = 10**4
-# Cholesky needs this many eps, by the bytes of the dtype. QR costs more, so float64 waits longer.
+# Cholesky needs this many eps, by the bytes of the dtype. The remedy costs float64 more.
 LEAST_PLAIN_PIVOT = {4: 200, 8: 20}
-# Passes of iterative refinement on an ill-conditioned system.
-REFINEMENTS = 1
+# In float64 a step's corrections do the work of iterative refinement.
+REFINED = ("float32",)
 
 
 class Pivots(NamedTuple):
@@ -65,16 +65,24 @@ class Factor(abc.ABC):
 
     Attributes:
       pivots: How the factorization went. Nothing else means anything if it `failed`.
+      precise: It has all the digits that this form can give.
+      is_iterative: Each solve is a loop of products with J.
+      work: What it cost, as a share of a factor from all the rows.
     """
 
     pivots: Pivots
+    precise: Any = True
+    is_iterative = False
+    work: Any = 1
 
     def __init__(self, model: LinearModel, shift: jax.Array, free: Any) -> None:
         self.model, self.shift, self.free = model, shift, free
 
     def solve(self, residuals: Residuals, linear: jax.Array | None = None) -> jax.Array:
         """The step d that minimises ‖residuals + J·d‖² + Σ shift·d² + 2·linear·d."""
-        return Factor.advance(self, self.start(residuals, linear), linear)[0]
+        first = self.start(residuals, linear)
+        found = self._newton(first, self.model.vjp(first.residuals), linear)
+        return self._refined(first, found, linear)[0]
 
     def start(self, residuals: Residuals, linear: jax.Array | None) -> Iterate:
         """The iterate to `advance` from, for the problem of `solve`."""
@@ -88,23 +96,16 @@ class Factor(abc.ABC):
         From `start` this gives the solution. Given the true residuals after a step, it corrects
         that step for their curvature. A positive `share` says that they are that share of the
         model's own, whose gradient is known.
-
-        Rounding in Jᵀu is magnified by the square of the condition number. So an ill-conditioned
-        system gets a second pass, which sees only what the first leaves over.
         """
         model = self.model
-        passes = 1 + REFINEMENTS * any_in_batch(self.pivots.ill_conditioned).astype(jnp.int32)
+        known, anew = lambda: share * model.gradient, lambda: model.vjp(iterate.residuals)
+        is_cheap = model.plan.straight or all(j.kept is not None for j in model.jacobians)
+        gradient = shortcut(share <= 0, anew, known, straight=is_cheap)
+        found = self._newton(iterate, gradient, linear)
+        return self._refined(iterate, found, linear) if self.shift.dtype in REFINED else found
 
-        def one_pass(index: jax.Array, iterate: Iterate) -> Iterate:
-            known, anew = lambda: share * model.gradient, lambda: model.vjp(iterate.residuals)
-            gradient = jax.lax.cond(any_in_batch((share <= 0) | (index > 0)), anew, known)
-            step, memory = self._newton(iterate, gradient, linear)
-            left_over = lambda: model.predict(iterate.residuals, step - iterate.step)
-            residuals = jax.lax.cond(index + 1 < passes, left_over, lambda: iterate.residuals)
-            return Iterate(step, residuals, memory)
-
-        step, _, memory = jax.lax.fori_loop(jnp.int32(0), passes, one_pass, iterate)
-        return step, memory
+    def expect_many_solves(self) -> None:  # noqa: B027
+        """A solver may do some work now, to make each solve cheaper."""
 
     def masked(self, vector: jax.Array) -> jax.Array:
         return vector if self.free is None else jnp.where(self.free, vector, 0)
@@ -121,6 +122,20 @@ class Factor(abc.ABC):
     def log_determinant(self) -> jax.Array:
         """log det(H) - Σ log(shift), which has no units; NaN where the solver cannot tell."""
 
+    def _refined(self, iterate: Iterate, found: tuple, linear: Any) -> tuple[jax.Array, Any]:
+        """Rounding in Jᵀu is magnified by the square of the condition number.
+
+        So an ill-conditioned system gets a second pass, which sees only what the first left over.
+        """
+        model, (step, memory) = self.model, found
+
+        def again() -> tuple[jax.Array, Any]:
+            left_over = model.predict(iterate.residuals, step - iterate.step)
+            return self._newton(Iterate(step, left_over, memory), model.vjp(left_over), linear)
+
+        is_needed = self.pivots.ill_conditioned
+        return shortcut(is_needed, again, lambda: found, straight=model.plan.straight)
+
     def _newton(self, iterate: Iterate, gradient: Any, linear: Any) -> tuple[jax.Array, Any]:
         """One pass of `advance`, where `gradient` is Jᵀ·iterate.residuals."""
         excess = gradient + self.shift * iterate.step + (0 if linear is None else linear)
@@ -136,16 +151,16 @@ class System(abc.ABC):
 
     Attributes:
       diagonal: The diagonal of JᵀJ.
-      precise: Its factors have all the digits that this form can give.
+      can_be_precise: It was formed with the digits for a precise factor.
       sampled: It was estimated from some of the rows; a Python False if it never is.
     """
 
     diagonal: jax.Array
-    precise: Any = True
+    can_be_precise: Any = True
     sampled: Any = False
 
     @abc.abstractmethod
-    def factor(self, shift: jax.Array, free: jax.Array | None = None) -> Factor:
+    def factor(self, shift: jax.Array, free: Any = None, precise: Any = False) -> Factor:
         """For a positive `shift` and a mask that the form supports. With any other it fails."""
 
     def supported(self, shift: jax.Array) -> jax.Array:

@@ -22,7 +22,7 @@ class Dense(System):
         self._columns = jnp.concatenate([jnp.concatenate([*map(expand, r)]) for r in terms], 1)
         self.diagonal = jnp.sum(self._columns**2, 1)
 
-    def factor(self, shift: jax.Array, free: jax.Array | None = None) -> Factor:
+    def factor(self, shift: jax.Array, free: Any = None, precise: Any = False) -> Factor:
         return _OrthogonalFactor(self._model, shift, free, self._columns, self.diagonal)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxopt_bp._batching import rarely
 from jaxopt_bp.curvature.linearize import LinearModel, Residuals
 from jaxopt_bp.curvature.plan import is_thin_in_dual
 from jaxopt_bp.curvature.solvers import triangular
@@ -23,8 +24,8 @@ from jaxopt_bp.curvature.structure.rows import Outer, Rows
 class Dual(System):
     """Keeps the rows of J. The matrix depends on the shift, so each factor forms its own."""
 
-    def __init__(self, model: LinearModel, precise: Any) -> None:
-        self._model, self.precise = model, model.plan.always_qr or precise
+    def __init__(self, model: LinearModel) -> None:
+        self._model = model
         kept = [model.in_own_units(jacobian.kept or []) for jacobian in model.jacobians]
         self.diagonal = model.devices.total(map(row_ops.squared_columns, kept))
         # All terms' rows, with each residual as an example of its own.
@@ -43,8 +44,8 @@ class Dual(System):
         pieces = [by_input(piece) if isinstance(part, Outer) else piece for part, piece in pairs]
         return jnp.concatenate([piece.ravel() for piece in pieces])
 
-    def factor(self, shift: jax.Array, free: jax.Array | None = None) -> Factor:
-        return _DualFactor(self, self._model, self._rows, shift, free)
+    def factor(self, shift: jax.Array, free: Any = None, precise: Any = False) -> Factor:
+        return _DualFactor(self, self._model, self._rows, shift, free, jnp.asarray(precise))
 
 
 class _DualFactor(Factor):
@@ -54,25 +55,20 @@ class _DualFactor(Factor):
     """
 
     def __init__(
-        self, system: Dual, model: LinearModel, rows: Rows, shift: jax.Array, free: Any
+        self,
+        system: Dual,
+        model: LinearModel,
+        rows: Rows,
+        shift: jax.Array,
+        free: Any,
+        precise: Any,
     ) -> None:
         super().__init__(model, shift, free)
-        dtype, plan = model.layout.dtype, model.plan
+        dtype = model.layout.dtype
         self._level = level = jnp.min(shift, where=free, initial=jnp.finfo(dtype).max)
         self._metric = self.masked(level / shift)
         self._rows = rows
-
-        def by_cholesky(wide: Any) -> jax.Array:
-            return triangular.cholesky(self._accumulate(wide), level).astype(dtype)
-
-        def by_qr() -> jax.Array:
-            matrix = jnp.concatenate([*map(row_ops.expand, self._weighted(dtype))])
-            identity = jnp.eye(sum(model.lengths), dtype=dtype)
-            return triangular.absorb(jnp.sqrt(level) * identity, matrix).ravel()
-
-        plain, widened = lambda: by_cholesky(dtype), lambda: by_cholesky(jnp.float64)
-        precisely = lambda: triangular.precisely(widened, by_qr if plan.qr_fits else plain, dtype)
-        self._upper = by_qr() if plan.always_qr else jax.lax.cond(system.precise, precisely, plain)
+        self._upper, self.precise = self._factorize(precise)
         self._divider = triangular.divider(self._upper)
         entries = jnp.sum(triangular.square(self._upper) ** 2, 0) - level
         pivots = read_pivots(triangular.diagonal(self._upper) ** 2, entries, level)
@@ -116,8 +112,35 @@ class _DualFactor(Factor):
         inverse = root.T @ root
         return jnp.concatenate([one(part) for part in self._weighted(root.dtype)])
 
+    def expect_many_solves(self) -> None:
+        self._divider = triangular.divider_for_many(self._upper)
+
     def log_determinant(self) -> jax.Array:
         return jnp.sum(triangular.log_pivots(self._upper, self._level))
+
+    def _factorize(self, precise: jax.Array) -> tuple[jax.Array, Any]:
+        """U, and whether it is precise."""
+        dtype, plan, level = self.shift.dtype, self.model.plan, self._level
+        transposed = lambda: jnp.concatenate([*map(row_ops.expand, self._weighted(dtype))])
+
+        def by_cholesky(wide: Any) -> jax.Array:
+            return triangular.cholesky(self._accumulate(wide), level).astype(dtype)
+
+        def by_qr() -> jax.Array:
+            identity = jnp.eye(sum(self.model.lengths), dtype=dtype)
+            return triangular.absorb(jnp.sqrt(level) * identity, transposed()).ravel()
+
+        def gram_of(root: jax.Array) -> jax.Array:
+            rows = root @ transposed().T
+            return (rows @ rows.T).ravel()
+
+        plain, widened = lambda: by_cholesky(dtype), lambda: by_cholesky(jnp.float64)
+        in_float64 = lambda: triangular.in_float64(widened, by_qr if plan.qr_fits else plain)
+        twice = lambda: triangular.cholesky_twice(self._accumulate(dtype), level, gram_of)
+        if plan.precision in ("second pass", "float64 if needed"):
+            costly = twice if plan.precision == "second pass" else in_float64
+            return rarely(precise, costly, plain), precise
+        return {"qr": by_qr, "float64": in_float64, "none": plain}[plan.precision](), True
 
     def _accumulate(self, dtype: Any) -> jax.Array:
         """Σ (AᵀA)∘(SᵀS) over layers and their pairs of uses, plus one product for the rest."""

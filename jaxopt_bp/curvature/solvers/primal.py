@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxopt_bp._batching import any_in_batch, rarely
 from jaxopt_bp.curvature.linearize import LinearModel
 from jaxopt_bp.curvature.solvers import triangular
 from jaxopt_bp.curvature.solvers.contract import Factor, System, read_pivots
@@ -19,21 +20,23 @@ class Primal(System):
     """JᵀJ, from about `num_samples` residuals of a long problem if that is positive.
 
     The gradient always takes every row, so a sample changes the path but not where it ends.
-    A precise system is held as the R of J = QR, or as a float64 matrix split into two float32 ones.
+    It is held as a matrix, as a float64 one split into two float32 ones, or as the R of J = QR.
     """
 
     def __init__(self, model: LinearModel, precise: Any, num_samples: Any, seed: Any) -> None:
-        self._model, self._seed, self.precise = model, seed, model.plan.always_qr or precise
+        self._model, self._seed, dtype = model, seed, model.layout.dtype
+        if model.plan.precision == "float64 if needed":
+            self.can_be_precise = any_in_batch(precise)
         share = jnp.where(num_samples > 0, num_samples / float(sum(model.lengths)), 1)
         counts = [
             jnp.ceil(jnp.minimum(share, 1) * j.num_chunks).astype(jnp.int32)
-            if j.kept is None and j.num_chunks > 1
+            if j.plan.sampled
             else j.num_chunks
             for j in model.jacobians
         ]
         self._terms = list(zip(model.jacobians, counts, strict=True))
         self.sampled = functools.reduce(operator.or_, [c < j.num_chunks for j, c in self._terms])
-        dtype = model.layout.dtype
+        self._work = 1 if self.sampled is False else jnp.minimum(share, 1)
 
         def plain() -> tuple[jax.Array, jax.Array, Any]:
             matrix = self._accumulate(dtype)
@@ -50,41 +53,57 @@ class Primal(System):
             upper = self._triangle()
             return upper.ravel(), jnp.sum(upper**2, 0), no_remainder(upper.ravel())
 
-        no_remainder = lambda matrix: None if dtype == jnp.float64 else jnp.zeros_like(matrix)
-        self._matrix, self.diagonal, self._remainder = self._choose(plain, widened, by_qr)
+        no_remainder = lambda x: jnp.zeros_like(x) if "float64" in model.plan.precision else None
+        self._matrix, self.diagonal, self._remainder = self._as_held(plain, widened, by_qr)
 
-    def factor(self, shift: jax.Array, free: jax.Array | None = None) -> Factor:
-        def by_cholesky(matrix: jax.Array) -> jax.Array:
-            if free is not None:
-                matrix = jnp.where(free[:, None] & free[None], triangular.square(matrix), 0)
-            return triangular.cholesky(matrix, shift).astype(shift.dtype)
+    def factor(self, shift: jax.Array, free: Any = None, precise: Any = False) -> Factor:
+        def masked(matrix: jax.Array) -> jax.Array:
+            if free is None:
+                return matrix
+            return jnp.where(free[:, None] & free[None], triangular.square(matrix), 0).ravel()
+
+        def widened() -> jax.Array:
+            wide = self._matrix.astype(jnp.float64) + self._remainder.astype(jnp.float64)
+            return triangular.cholesky(masked(wide), shift).astype(shift.dtype)
 
         def by_qr() -> jax.Array:
-            upper = triangular.square(self._matrix)
-            upper = upper if free is None else jnp.where(free[None], upper, 0)
+            upper = free_columns(triangular.square(self._matrix))
             return triangular.absorb(upper, jnp.diag(jnp.sqrt(shift))).ravel()
 
-        upper = self._choose(
-            lambda: by_cholesky(self._matrix),
-            lambda: by_cholesky(
-                self._matrix.astype(jnp.float64) + self._remainder.astype(jnp.float64)
-            ),
-            by_qr,
-        )
-        return _TriangularFactor(self._model, shift, free, upper, self.diagonal)
+        def twice() -> jax.Array:
+            gram_of = lambda root: self._accumulate(shift.dtype, free_columns(root))
+            return triangular.cholesky_twice(masked(self._matrix), shift, gram_of)
 
-    def _choose(self, plain: Any, widened: Any, by_qr: Any) -> Any:
-        if self._model.plan.always_qr:
-            return by_qr()
-        precisely = lambda: triangular.precisely(widened, by_qr, self._model.layout.dtype)
-        return jax.lax.cond(self.precise, precisely, plain)
+        free_columns = lambda matrix: matrix if free is None else jnp.where(free[None], matrix, 0)
+        plain = lambda: triangular.cholesky(masked(self._matrix), shift)
+        if self._model.plan.precision == "second pass":
+            upper = rarely(jnp.asarray(precise), twice, plain)
+        else:
+            upper, precise = self._as_held(plain, widened, by_qr), self.can_be_precise
+        factor = _TriangularFactor(self._model, shift, free, upper, self.diagonal)
+        factor.precise, factor.work = precise, self._work
+        return factor
 
-    def _accumulate(self, dtype: Any) -> jax.Array:
-        """JᵀJ, flattened."""
+    def _as_held(self, plain: Any, widened: Any, by_qr: Any) -> Any:
+        """Runs the one that goes with the way in which this system is held."""
+        in_float64 = lambda: triangular.in_float64(widened, by_qr)
+        match self._model.plan.precision:
+            case "qr":
+                return by_qr()
+            case "float64":
+                return in_float64()
+            case "float64 if needed":
+                return jax.lax.cond(self.can_be_precise, in_float64, plain)
+        return plain()
+
+    def _accumulate(self, dtype: Any, root: jax.Array | None = None) -> jax.Array:
+        """JᵀJ, or root·JᵀJ·rootᵀ, flattened."""
 
         def one(jacobian: Jacobian, count: Any) -> jax.Array:
             def blocks(rows: Rows) -> list[list[jax.Array]]:
                 rows = jax.tree.map(lambda x: x.astype(dtype), self._model.in_own_units(rows))
+                if root is not None:
+                    rows = [(root @ jnp.concatenate([*map(expand, rows)]))[:, None]]
                 return gram.gram_blocks(rows, jacobian.plan.structured)
 
             matrix = gram.assemble(jacobian.sum_chunks(blocks, count, self._seed))
@@ -114,7 +133,12 @@ class _TriangularFactor(Factor):
     """H = UᵀU, for a JᵀJ with this `diagonal`."""
 
     def __init__(
-        self, model: LinearModel, shift: jax.Array, free: Any, upper: jax.Array, diagonal: jax.Array
+        self,
+        model: LinearModel,
+        shift: jax.Array,
+        free: Any,
+        upper: jax.Array,
+        diagonal: jax.Array,
     ) -> None:
         super().__init__(model, shift, free)
         self._upper, self._divider = upper, triangular.divider(upper)
@@ -122,6 +146,9 @@ class _TriangularFactor(Factor):
 
     def inverse_diagonal(self) -> jax.Array:
         return self.masked(jnp.sum(triangular.inverse_factor(self._upper) ** 2, 0))
+
+    def expect_many_solves(self) -> None:
+        self._divider = triangular.divider_for_many(self._upper)
 
     def log_determinant(self) -> jax.Array:
         return jnp.sum(self.masked(triangular.log_pivots(self._upper, self.shift)))

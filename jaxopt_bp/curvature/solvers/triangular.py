@@ -19,6 +19,12 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxopt_bp._jaxprs import hoist_constants
 
+# A Gram matrix of n columns is positive definite once this many √n·eps of its diagonal are added.
+# For networks in float32, 2 is too few and 8 suffice; 40 costs no accuracy.
+_ROUNDING_MARGIN = 24
+# Below this size, solving by blocks saves less than it costs to compile.
+LEAST_BLOCKED, _BLOCKS = 1200, 4
+
 
 def cholesky(matrix: jax.Array, shift: jax.Array) -> jax.Array:
     """The U with UᵀU = `matrix` + diag(shift), from the upper triangle; NaN on failure."""
@@ -28,18 +34,32 @@ def cholesky(matrix: jax.Array, shift: jax.Array) -> jax.Array:
     return jax.lax.linalg.cholesky(shifted.T, symmetrize_input=False).T.ravel()
 
 
+def cholesky_twice(
+    matrix: jax.Array, shift: jax.Array, gram_of: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """The same U, about as precise as by QR, from matrix products in the working dtype alone.
+
+    A first factor L is shifted until rounding cannot break it. The rows of L⁻¹X are then nearly
+    orthogonal, so their Gram matrix has the digits that XXᵀ lost (shifted CholeskyQR, after Fukaya
+    and others, 2020). `gram_of(W)` gives the upper triangle of (WX)(WX)ᵀ, flattened.
+    """
+    entries = diagonal(matrix)
+    rounding = _ROUNDING_MARGIN * math.sqrt(len(entries)) * float(jnp.finfo(matrix.dtype).eps)
+    first = square(cholesky(matrix, shift + rounding * entries))
+    # Solving from the right keeps W·L close to the identity, which the product below relies on.
+    identity = jnp.eye(len(first), dtype=first.dtype)
+    root = jax.lax.linalg.triangular_solve(first.T, identity, lower=True)
+    inner = square(gram_of(root)) + (root * shift) @ root.T
+    return (square(cholesky(inner.ravel(), jnp.zeros_like(entries))) @ first).ravel()
+
+
 def absorb(upper: jax.Array, rows: jax.Array) -> jax.Array:
     """The triangular R with RᵀR = upperᵀ·upper + rowsᵀ·rows."""
     return jnp.linalg.qr(jnp.concatenate([upper, rows]), mode="r")
 
 
-def precisely[T](widened: Callable[[], T], by_qr: Callable[[], T], dtype: Any) -> T:
-    """Runs `widened` with float64 enabled, or `by_qr` where there is no wider dtype.
-
-    A float64 Gram matrix costs a fraction of a QR.
-    """
-    if dtype == jnp.float64:
-        return by_qr()
+def in_float64[T](widened: Callable[[], T], by_qr: Callable[[], T]) -> T:
+    """Runs `widened` with float64 enabled. A program that is exported to a TPU takes `by_qr`."""
     wide = _in_float64(widened)
     return jax.lax.platform_dependent(cpu=wide, cuda=wide, rocm=wide, default=by_qr)
 
@@ -47,6 +67,40 @@ def precisely[T](widened: Callable[[], T], by_qr: Callable[[], T], dtype: Any) -
 def divider(upper: jax.Array) -> Callable[[jax.Array], jax.Array]:
     """The product with (UᵀU)⁻¹. Inside the loops that call it, XLA would copy U to transpose it."""
     return functools.partial(cho_solve, (square(upper).T, True))
+
+
+def divider_for_many(upper: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """The same, for a large factor by products with its blocks, the diagonal ones inverted.
+
+    A triangular solve with one vector takes ten times as long as reading such a factor does. The
+    blocks have one shape, and their places are hidden from XLA, so that they share their kernels.
+    """
+    size, places = math.isqrt(upper.size), range(_BLOCKS)
+    # In float32 the inverses would leave a network's final error several times as large.
+    if size < LEAST_BLOCKED or upper.dtype != jnp.float64:
+        return divider(upper)
+    width = math.ceil(size / _BLOCKS)
+    padded = jnp.pad(square(upper), (0, _BLOCKS * width - size))
+    is_padding = jnp.eye(len(padded), dtype=bool) & (jnp.arange(len(padded)) >= size)[None]
+    padded = jnp.where(is_padding, 1, padded)
+    starts = jax.lax.optimization_barrier([jnp.int32(place * width) for place in places])
+    cut = lambda i, j: jax.lax.dynamic_slice(
+        padded, (starts[i], starts[j]), (width, width), allow_negative_indices=False
+    )
+    blocks = jax.lax.optimization_barrier({(i, j): cut(i, j) for i in places for j in places[i:]})
+    inverses = [inverse_factor(blocks[i, i].ravel()).T for i in places]
+
+    def divide(vector: jax.Array) -> jax.Array:
+        parts = jnp.split(jnp.pad(vector, (0, len(padded) - size)), _BLOCKS)
+        for i in places:
+            parts[i] = (parts[i] - sum(parts[j] @ blocks[j, i] for j in places[:i])) @ inverses[i]
+        for i in reversed(places):
+            parts[i] = inverses[i] @ (
+                parts[i] - sum(blocks[i, j] @ parts[j] for j in places[i + 1 :])
+            )
+        return jnp.concatenate(parts)[:size]
+
+    return divide
 
 
 def inverse_factor(upper: jax.Array) -> jax.Array:

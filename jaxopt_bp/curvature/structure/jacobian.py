@@ -31,6 +31,7 @@ class TermPlan(NamedTuple):
       chunk: Examples in a chunk of Jacobian rows.
       block: Examples in a block of residuals or of Jacobian products.
       structured: Its share of JᵀJ is large enough to be worth many blocks.
+      sampled: That share may be estimated from some of the chunks.
       modes: How it is differentiated.
     """
 
@@ -39,6 +40,7 @@ class TermPlan(NamedTuple):
     chunk: int
     block: int
     structured: bool
+    sampled: bool
     modes: Modes
 
 
@@ -110,21 +112,24 @@ class Jacobian:
         return self._over_blocks(add, jnp.zeros_like(vector))
 
     def chunk(self, index: Any, seed: Any = 0) -> Rows:
-        """One of `num_chunks` sets of rows. Recomputed ones are each a fair sample of the term."""
+        """One of `num_chunks` sets of rows. Where the plan samples, each is a fair sample."""
         size, count = self.plan.chunk, self.term.num_rows
-        if self.kept is not None:
-            if self.num_chunks == 1:
-                return self.kept
+        if self.kept is not None and self.num_chunks == 1:
+            return self.kept
+        if self.kept is not None and not self.plan.sampled:
             start, fresh = _block(index, size, count)
             rows = jax.tree.map(lambda x: _window(x, start, size, x.ndim - 1), self.kept)
         else:
             places = scattered_rows(index, self.num_chunks, size, seed)
             fresh = places < count
-            take = lambda leaf: leaf.at[places].get(mode="clip", wrap_negative_indices=False)
-            rows, _ = self._rows(jax.tree.map(take, self.term.rows), size)
-        return (
-            rows if count % size == 0 else row_ops.scale_rows(rows, fresh.astype(self.layout.dtype))
-        )
+            take = lambda x, *where: x.at[where].get(mode="clip", wrap_negative_indices=False)
+            if self.kept is None:
+                rows, _ = self._rows(jax.tree.map(lambda x: take(x, places), self.term.rows), size)
+            else:
+                rows = row_ops.settled(jax.tree.map(lambda x: take(x, ..., places), self.kept))
+        if count % size == 0:
+            return rows
+        return row_ops.scale_rows(rows, fresh.astype(self.layout.dtype))
 
     def sum_chunks[T](self, function: Callable[[Rows], T], count: Any = None, seed: Any = 0) -> T:
         """The sum of `function` over the first `count` chunks, by default all."""
@@ -238,7 +243,7 @@ def make_jacobians(members: list[Member], layout: Layout) -> list[tuple[Jacobian
     sets: dict[Any, list[int]] = {}
     for index, (term, layers, plan) in enumerate(members):
         uses = tuple((leaf, num_vectors(term.program, layer)) for leaf, layer in layers.items())
-        is_small = plan.keep_rows and not plan.structured and not term.weight.ndim
+        is_small = plan.keep_rows and not (plan.structured or plan.sampled or term.weight.ndim)
         is_small &= isinstance(term.criterion, Squares)
         form = term.weight.dtype, uses, uses and term.num_outputs
         sets.setdefault(form if is_small else index, []).append(index)

@@ -1,13 +1,9 @@
-"""What a traced function computes. No other module reads jaxprs or names a primitive."""
+"""What a traced function computes, operation by operation."""
 
-import dataclasses
 import enum
 import functools
-import importlib
 import itertools
 import math
-import types
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +12,9 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_bp._trees import Identity, static_key
+from jaxopt_bp._jaxprs.equations import core, evaluate_equation, nested_equations
+from jaxopt_bp._jaxprs.keys import RULE_DEPTH, by_equality, equation_key, literal_key
+from jaxopt_bp._trees import Identity
 
 
 class Kind(enum.Enum):
@@ -72,7 +70,7 @@ class Operation(NamedTuple):
     @property
     def key(self) -> Hashable:
         """Equal for operations that do the same to their inputs."""
-        return _equation_key(self.equation, _RULE_DEPTH)
+        return equation_key(self.equation, RULE_DEPTH)
 
     @property
     def is_loop(self) -> bool:
@@ -136,10 +134,27 @@ class Program:
     ) -> dict[int, Any]:
         """Adds the results of `operations` to `values`."""
         for operation in operations:
-            results = _evaluate(operation.equation, *(values[value] for value in operation.inputs))
+            results = evaluate_equation(
+                operation.equation, *(values[value] for value in operation.inputs)
+            )
             for value, result in zip(operation.outputs, results, strict=True):
                 values[value] = result + taps[value] if taps and value in taps else result
         return values
+
+    def trivial_outputs(self) -> list[int | np.ndarray] | None:
+        """Each output as the place of an input or as a NumPy array, if that is all there is."""
+        values: dict[int, Any] = {value: place for place, value in enumerate(self.inputs)}
+        values |= {v: np.asarray(x, self.types[v].dtype) for v, x in self.constants.items()}
+        for kind, inputs, outputs, _ in self.operations:
+            if kind not in (Kind.CAST, Kind.BROADCAST):
+                return None
+            source, result = values[inputs[0]], self.types[outputs[0]]
+            if isinstance(source, np.ndarray) and source.ndim == 0:
+                source = np.broadcast_to(source.astype(result.dtype), result.shape)
+            elif result != self.types[inputs[0]]:
+                return None
+            values[outputs[0]] = source
+        return [values[value] for value in self.outputs]
 
     def constant_key(self, value: int) -> Hashable:
         """Equal for the same constant in another program."""
@@ -214,7 +229,9 @@ class Program:
         return readers
 
     def _equations(self, only: Operation | None = None) -> Iterator[Any]:
-        return _nested(operation.equation for operation in ([only] if only else self.operations))
+        return nested_equations(
+            operation.equation for operation in ([only] if only else self.operations)
+        )
 
     def _new_value(self, aval: Any) -> int:
         self.types.append(aval)
@@ -233,8 +250,8 @@ class Program:
             names[variable] = self._constant(constant, variable.aval, Identity(constant))
 
         def read(atom: Any) -> int:
-            if isinstance(atom, _core().Literal):
-                return self._constant(atom.val, atom.aval, _literal_key(atom))
+            if isinstance(atom, core().Literal):
+                return self._constant(atom.val, atom.aval, literal_key(atom))
             return names[atom]
 
         for equation in jaxpr.eqns:
@@ -249,7 +266,7 @@ class Program:
     def _record(self, equation: Any, inputs: tuple[int, ...]) -> tuple[int, ...]:
         kind = _kind(equation)
         is_pure = kind is not Kind.UNKNOWN and not equation.effects
-        settings = tuple(map(_by_equality, equation.params.values())) if is_pure else equation
+        settings = tuple(map(by_equality, equation.params.values())) if is_pure else equation
         key = equation.primitive, inputs, settings
         if not is_pure or key not in self._known:
             outputs = tuple(self._new_value(variable.aval) for variable in equation.outvars)
@@ -296,182 +313,5 @@ class Program:
         return live[::-1]
 
 
-class Body:
-    """A traced function that captures nothing. It is called as `body(constants, *arrays)`."""
-
-    def __init__(self, jaxpr: Any, structure: Any) -> None:
-        self._jaxpr, self._structure = jaxpr, structure
-
-    def __call__(self, constants: Sequence[Any], *arrays: Any) -> Any:
-        inputs = jax.tree.leaves(arrays)
-        return self._structure.unflatten(jax.core.eval_jaxpr(self._jaxpr, [], *constants, *inputs))
-
-    @property
-    def input_types(self) -> list[Any]:
-        """Those of the constants come first."""
-        return self._jaxpr.in_avals
-
-    @property
-    def output_types(self) -> Any:
-        return self._structure.unflatten(self._jaxpr.out_avals)
-
-    def key(self) -> Hashable:
-        """Equal only for bodies that compute the same, in their custom rules too."""
-        return self._structure, _jaxpr_key(self._jaxpr, _RULE_DEPTH)
-
-    def detached(self) -> "Body":
-        """A copy that may be kept.
-
-        While what JAX made of a NumPy array lives, JAX reuses it, and misses changes to the array.
-        """
-        literal = _core().Literal
-        is_array = lambda atom: isinstance(atom, literal) and isinstance(atom.val, np.ndarray)
-        own = lambda atoms: [literal(a.val.copy(), a.aval) if is_array(a) else a for a in atoms]
-        equations = [each.replace(invars=own(each.invars)) for each in self._jaxpr.eqns]
-        jaxpr = self._jaxpr.replace(eqns=equations, outvars=own(self._jaxpr.outvars))
-        return Body(jaxpr, self._structure)
-
-
-def hoist_constants(function: Callable[..., Any], *arrays: Any) -> tuple[Body, list]:
-    """Traces `function` afresh. Returns it without the arrays that it captures, and those."""
-    traced, shapes = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*arrays)
-    # The constants may be tracers, which must not outlive their trace.
-    return Body(traced.with_consts([]), jax.tree.structure(shapes)), list(traced.consts)
-
-
-# A custom rule is Python that JAX traces only when it is needed, so its key is that trace. Rules
-# call their own functions, so this stops after second derivatives.
-_RULE_DEPTH = 2
-_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
-_jit_keys: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
-
-
-def _jaxpr_key(jaxpr: Any, depth: int) -> Hashable:
-    literal, inputs = _core().Literal, [*jaxpr.constvars, *jaxpr.invars]
-    names = {variable: place for place, variable in enumerate(inputs)}
-    read = lambda atoms: tuple(_literal_key(a) if type(a) is literal else names[a] for a in atoms)
-    keys: list[Hashable] = [tuple(v.aval for v in inputs), _setting_key(jaxpr.consts, depth)]
-    for equation in jaxpr.eqns:
-        keys.append((_equation_key(equation, depth), read(equation.invars)))
-        names.update({v: (len(keys), place) for place, v in enumerate(equation.outvars)})
-    return *keys, read(jaxpr.outvars)
-
-
-def _equation_key(equation: Any, depth: int) -> Hashable:
-    return equation.primitive, equation.ctx, _settings_key(equation, depth)
-
-
-def _settings_key(equation: Any, depth: int) -> Hashable:
-    name, settings = equation.primitive.name, equation.params
-    if name in _RULES:
-        bodies = tuple(_jaxpr_key(body, depth) for body in _core().jaxprs_in_params(settings))
-        return bodies, depth and _rule_key(equation, depth - 1)
-    if name == "jit":
-        settings = settings | {"jaxpr": Identity(settings["jaxpr"])}
-        if (key := _jit_key(equation.params["jaxpr"])) is not None:
-            settings["jaxpr"] = key
-    return tuple((label, _setting_key(value, depth)) for label, value in settings.items())
-
-
-def _jit_key(jaxpr: Any) -> Hashable:
-    """None where tracing its rules might take seconds. JAX's own cache then decides what is new."""
-    if jaxpr not in _jit_keys:
-        has_rules = any(equation.primitive.name in _RULES for equation in _nested(jaxpr.eqns))
-        _jit_keys[jaxpr] = None if has_rules else frozenset([_jaxpr_key(jaxpr, 0)])
-    return _jit_keys[jaxpr]
-
-
-def _rule_key(equation: Any, depth: int) -> Hashable:
-    name, avals = equation.primitive.name, [atom.aval for atom in equation.invars]
-    first = equation.params.get("num_consts", 0)
-    varied = [i for i in range(first, len(avals)) if jnp.issubdtype(avals[i].dtype, jnp.inexact)]
-
-    def use_rule(*inputs: Any) -> Any:
-        if name == "custom_vmap_call":
-            return jax.vmap(functools.partial(_evaluate, equation))(*(x[None] for x in inputs))
-
-        def of(moved: dict[int, Any]) -> list[Any]:
-            results = _evaluate(equation, *(moved.get(i, x) for i, x in enumerate(inputs)))
-            return [x for x in results if jnp.issubdtype(x.dtype, jnp.inexact)]
-
-        point = {i: inputs[i] for i in varied}
-        if name == "custom_jvp_call":
-            return jax.jvp(of, (point,), (point,))
-        results, pullback = jax.vjp(of, point)
-        return results, pullback(results)
-
-    try:
-        traced = jax.make_jaxpr(use_rule)(*avals)
-    except Exception:  # Such a rule is never taken to be the same as before.
-        return Identity(equation)
-    return _jaxpr_key(traced, depth)
-
-
-def _setting_key(value: Any, depth: int) -> Hashable:
-    if isinstance(value, tuple | list):
-        return tuple([_setting_key(item, depth) for item in value])
-    if isinstance(value, _core().Jaxpr):
-        return _jaxpr_key(value, depth)
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, value.tobytes()
-    if isinstance(value, types.FunctionType):
-        return _callback_key(value)
-    if callable(value) and dataclasses.is_dataclass(value):  # JAX wraps a callback in one.
-        fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
-        is_function = lambda field: isinstance(field, types.FunctionType)
-        return type(value), *(
-            _callback_key(f) if is_function(f) else _by_equality(f) for f in fields
-        )
-    return _by_equality(value)
-
-
-def _callback_key(function: types.FunctionType, depth: int = 3) -> Hashable:
-    """A callback runs with the program, so one made anew from the same code and objects will do."""
-
-    def key(value: Any) -> Any:
-        if isinstance(value, types.FunctionType) and depth:
-            return _callback_key(value, depth - 1)
-        if type(value) is dict and not value:  # JAX's own, of a callback's static arguments.
-            return None
-        return value if isinstance(value, jax.tree_util.PyTreeDef) else static_key(value)
-
-    held = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
-    held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    return function.__code__, Identity(function.__globals__), *map(key, held)
-
-
-def _by_equality(value: Any) -> Hashable:
-    try:
-        hash(value)
-    except TypeError:
-        return Identity(value)
-    return type(value), value
-
-
-def _literal_key(literal: Any) -> Hashable:
-    return literal.aval, np.asarray(literal.val).tobytes()
-
-
-def _evaluate(equation: Any, *inputs: Any) -> Sequence[Any]:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
-
-
-def _nested(equations: Iterable[Any]) -> Iterator[Any]:
-    pending = list(equations)
-    while pending:
-        yield (equation := pending.pop())
-        for body in _core().jaxprs_in_params(equation.params):
-            pending.extend(body.eqns)
-
-
 def _kind(equation: Any) -> Kind:
     return _KINDS.get(equation.primitive.name, Kind.UNKNOWN)
-
-
-@functools.cache
-def _core() -> Any:
-    # `jax.extend` loads Pallas, which would double the time that importing this package takes.
-    return importlib.import_module("jax.extend.core")
