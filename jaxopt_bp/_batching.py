@@ -112,8 +112,8 @@ def _mapped[T](body: Callable[[list], T], mapped: list[bool], size: int) -> Call
 
 
 def _take(arrays: list, mapped: list[bool], places: jax.Array) -> list:
-    pairs = zip(arrays, mapped, strict=True)
-    return [x.at[places].get(mode="clip") if is_mapped else x for x, is_mapped in pairs]
+    take = lambda array: jnp.take(array, places, 0, mode="clip")
+    return [take(x) if varies else x for x, varies in zip(arrays, mapped, strict=True)]
 
 
 def scattered_rows(batch: Any, num_batches: int, size: int, seed: Any) -> jax.Array:

@@ -153,10 +153,10 @@ class FitResult:
         rows = [
             ("status", f"{Status(int(status)).name}: {self._reason()}"),
             ("steps", str(steps)),
-            ("loss", f"{loss:.6g}, from {float(self.history.loss[0]):.6g}"),
+            ("loss", f"{loss:.6g}, from {np.asarray(self.history.loss)[0]:.6g}"),
         ]
         if self.history.validation is not None:
-            best = np.fmin(self.state.best_score, self.history.validation[steps])
+            best = np.fmin(self.state.best_score, np.asarray(self.history.validation)[steps])
             rows.append(("validation", f"{best:.6g} at params, its lowest"))
         if names := name_coordinates(self.state.params, self._without_effect):
             rows.append(("no effect", ", ".join(names)))

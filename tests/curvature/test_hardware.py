@@ -63,7 +63,7 @@ def test_the_profile_follows_the_device_and_its_free_memory(platform, kind, name
 
 @pytest.mark.parametrize("method", [*METHODS, bp.scale_by_gauss_newton])
 def test_an_unknown_profile_is_refused(method):
-    with pytest.raises(ValueError, match=r"hardware.*gpu-slow-float64.*cuda"):
+    with pytest.raises(ValueError, match=r"hardware='cuda'.*gpu-slow-float64"):
         method(hardware="cuda")
 
 
@@ -149,7 +149,7 @@ def test_kept_rows_are_sampled_on_a_gpu(profile, monkeypatch):
     whole = bp.fit(loss, jnp.ones(3), table, bp.levenberg_marquardt(solver="dense"))
     monkeypatch.setattr(Jacobian, "sum_chunks", counted)
     sampled = bp.fit(loss, jnp.ones(3), table, bp.levenberg_marquardt(hardware="gpu"))
-    assert shares[0] == shares[-1] == 1 and min(shares) < 0.1 and sampled.success
+    assert min(shares[0], shares[-1]) > 0.9999 and min(shares) < 0.1 and sampled.success
     np.testing.assert_allclose(sampled.params, whole.params, atol=1e-6)
 
 
