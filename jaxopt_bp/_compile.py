@@ -72,7 +72,6 @@ def jit_arrays[F: Callable[..., Any]](
         hurries = is_hasty is not None and _chooses_options() and is_hasty(*args)
         return (hasty if hurries else plain)(Mixed((args, kwargs)))
 
-    call.eval_shape = lambda *args: plain.eval_shape(Mixed((args, {})))  # pyright: ignore
     return call  # pyright: ignore[reportReturnType]
 
 
@@ -87,24 +86,45 @@ def filled_on_host[F: Callable[..., Any]](function: F) -> F:
     """Like `jit_arrays`, but compiles nothing for a result of mere inputs and constants."""
     compiled = jit_arrays(function)
 
-    @functools.lru_cache(maxsize=256)
-    def recipe(structure: Any, types: tuple, x64: bool) -> tuple[list | None, Any]:
-        flat = lambda *arrays: function(*structure.unflatten(arrays).tree)
-        body, constants = hoist_constants(flat, *types)
-        program = Program(lambda *arrays: body(constants, arrays), *types)
-        return program.trivial_outputs(), jax.tree.structure(body.output_types)
-
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        arrays, structure = jax.tree.flatten(Mixed(args))
-        if is_tracing() or is_spread(arrays):
+        if is_tracing() or is_spread(args):
             return compiled(*args)
-        outputs, form = recipe(structure, tuple(map(jax.typeof, arrays)), jax.enable_x64.value)
-        if outputs is None:
+        arrays, outline = _outlined(function, args)
+        if outline.trivial_outputs is None:
             return compiled(*args)
-        return form.unflatten(arrays[each] if isinstance(each, int) else each for each in outputs)
+        pick = lambda output: arrays[output] if isinstance(output, int) else output
+        return jax.tree.structure(outline.types).unflatten(map(pick, outline.trivial_outputs))
 
     return call  # pyright: ignore[reportReturnType]
+
+
+def output_types(function: Callable[..., Any], *args: Any) -> Any:
+    """`jax.eval_shape` for a function of `jit_arrays`, in a small part of its time."""
+    return _outlined(function, args)[1].types
+
+
+class _Outline:
+    """What a function returns for arguments of one structure and of these types."""
+
+    def __init__(self, function: Callable, structure: Any, types: tuple, x64: bool) -> None:
+        flat = lambda *arrays: function(*structure.unflatten(arrays).tree)
+        self._body, self._constants = hoist_constants(flat, *types)
+        self._inputs, self.types = types, self._body.output_types
+
+    @functools.cached_property
+    def trivial_outputs(self) -> list | None:
+        run = lambda *arrays: self._body(self._constants, arrays)
+        return Program(run, *self._inputs).trivial_outputs()
+
+
+_outline = functools.lru_cache(maxsize=64)(_Outline)
+
+
+def _outlined(function: Callable, args: tuple) -> tuple[list, _Outline]:
+    arrays, structure = jax.tree.flatten(Mixed(args))
+    types = tuple(map(jax.typeof, arrays))
+    return arrays, _outline(function, structure, types, jax.enable_x64.value)
 
 
 def retraced[F: Callable[..., Any]](function: F) -> F:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxopt_bp._compile import filled_on_host, jit_arrays, retraced
+from jaxopt_bp._compile import filled_on_host, jit_arrays, output_types, retraced
 from jaxopt_bp._contract import Sealed
 from jaxopt_bp._placement import committed_leaf
 from jaxopt_bp._report import read_on_host, read_report, reports_loss
@@ -90,7 +90,7 @@ def start(job: Job, state: FitState, is_resumed: bool, evaluate: Any = None) -> 
 
 def blank_run(job: Job, state: FitState) -> Run:
     """Of the same types and on the same device as `first_run`'s, so that one program takes both."""
-    types = first_run.eval_shape(job, state, np.zeros(2))  # pyright: ignore
+    types = output_types(first_run, job, state, np.zeros(2))
     zeros = lambda like: np.broadcast_to(np.zeros((), like.dtype), like.shape)
     run = jax.tree.map(zeros, types._replace(state=None))._replace(state=state)
     placed = committed_leaf((state, job))

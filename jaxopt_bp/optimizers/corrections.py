@@ -11,8 +11,8 @@ from jaxopt_bp.curvature import Factor, Iterate, LinearModel
 from jaxopt_bp.optimizers.anderson import Mixing, mix, start_mixing
 from jaxopt_bp.optimizers.least_squares import Regularization
 
-# The most corrections by default. A straight program makes them all, needed or not.
-_PLAIN_CORRECTIONS, _MIXED_CORRECTIONS, _STRAIGHT_CORRECTIONS = 4, 14, 10
+# The most corrections that pay without mixing, and with it in a program that cannot skip any.
+_PLAIN_CORRECTIONS, _STRAIGHT_CORRECTIONS = 4, 10
 # How many earlier corrections are mixed into the next, and how many may fail to add to the gain.
 MIXING_DEPTH, MISSES = 6, 1
 # Mixing pays for its compilation where a trial costs less than this share of a factor.
@@ -164,9 +164,9 @@ def _effort(factor: Factor, start: Iterate, corrections: Any) -> tuple[Any, Mixi
     is_factored = plan.form in ("primal", "dual") and not factor.is_iterative
     mixes = is_factored and factor.model.layout.is_network and plan.trial_cost < _CHEAP_TRIAL
     mixes &= MIXING_DEPTH > 0
-    if corrections is None:
-        many = _STRAIGHT_CORRECTIONS if plan.straight else _MIXED_CORRECTIONS
-        corrections = many if mixes else _PLAIN_CORRECTIONS
+    if plan.straight or not mixes:
+        most = _STRAIGHT_CORRECTIONS if mixes else _PLAIN_CORRECTIONS
+        corrections = (min if isinstance(corrections, int) else jnp.minimum)(corrections, most)
     if not mixes or (isinstance(corrections, int) and corrections < 2):
         return corrections, None
     factor.expect_many_solves()

@@ -100,7 +100,7 @@ class Settings(NamedTuple):
     @property
     def corrects(self) -> Any:
         """A Python bool, unless `corrections` is traced."""
-        return self.corrections is None or self.corrections > 0
+        return self.corrections > 0
 
 
 def levenberg_marquardt(
@@ -108,7 +108,7 @@ def levenberg_marquardt(
     damping: str = "gain_ratio",
     initial_damping: Any = None,
     damping_factor: Any = 10.0,
-    corrections: Any = None,
+    corrections: Any = 14,
     max_attempts: Any = 20,
     solver: str = "auto",
     memory_limit: float | None = None,
@@ -145,9 +145,9 @@ def levenberg_marquardt(
       initial_damping: The first μ, which makes D = I. By default it is 1e-3 of the largest entry
         of diag(JᵀJ)/D², more for a curve that starts far off, or 0.01 for "marquardt".
       damping_factor: The factor of "marquardt".
-      corrections: The most corrections to a step: by default 4, or up to 14 for a network whose
-        factorization costs many of them. Each reuses the factorization and costs about one
-        gradient. With 0 the step is the textbook one: exact, whole, and without s.
+      corrections: The most corrections to a step. Each reuses the factorization and costs about
+        one gradient. Only a network whose factorization costs many gradients takes more than 4,
+        and on a GPU 10. With 0 the step is the textbook one: exact, whole, and without s.
       max_attempts: The most dampings that one update tries.
       solver: "auto" chooses by cost and memory. "cholesky" and "qr" factor the smaller of the
         n × n and m × m systems; "dense" holds J, for a few parameters; "cg" forms no matrix.
@@ -190,7 +190,7 @@ def levenberg_marquardt(
 def checked_options(initial_damping: Any, corrections: Any, max_attempts: Any) -> dict[str, Any]:
     check_range("initial_damping", initial_damping, 0)
     for name, count, least in (("corrections", corrections, 0), ("max_attempts", max_attempts, 1)):
-        if not is_array(count) and (count is not None or name != "corrections"):
+        if not is_array(count):
             check_count(name, count, least)
     return {"initial_damping": initial_damping}
 
