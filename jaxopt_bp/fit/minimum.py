@@ -113,6 +113,7 @@ def examine(
     eps: float,
     free: jax.Array,
     in_network: np.ndarray,
+    layers: list[slice],
     lenient: Any,
     gauss_newton: GaussNewton | None,
 ) -> Verdict:
@@ -125,6 +126,7 @@ def examine(
       eps: The parameters' rounding unit.
       free: Which of them the optimizer may move.
       in_network: Which belong to a network, where some idle units are no fault.
+      layers: Its hidden weight matrices, none of which may be idle as a whole.
       lenient: The method has given up, so a digit less of the loss suffices.
       gauss_newton: If there are residuals, their linear model at a point, for a mask.
     """
@@ -143,8 +145,11 @@ def examine(
         follow = functools.partial(_follow_valley, gauss_newton, place, start, free, effect)
         is_wanted = any_in_batch(jnp.any(found.in_valley))
         found = jax.lax.cond(is_wanted, follow, lambda found: found, found)
-    is_idle = (effect + jnp.abs(gradient) * size <= eps * place.tolerance) & in_network
+    influence = effect + jnp.abs(gradient) * size
+    is_idle = (influence <= eps * place.tolerance) & in_network
     is_plateau = found.is_lost | (2 * jnp.sum(is_idle) > jnp.sum(free & in_network))
+    for layer in layers:
+        is_plateau |= jnp.all(influence[layer] <= eps * jnp.abs(place.loss))
     is_plateau &= jnp.abs(place.loss) > place.noise
     (named,) = jnp.nonzero(found.without_effect, size=_MOST_NAMED, fill_value=-1)
     at_minimum = ~found.falls & ~is_plateau & jnp.isfinite(place.loss)

@@ -1,7 +1,7 @@
 """What happens when a run needs a closer look: the verdict, and perhaps a second attempt."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxopt_bp._jaxprs import Program
 from jaxopt_bp._report import Report, Restart, StepInfo, read_report
 from jaxopt_bp._trees import PyTree, ravel_real, rounding_unit
 from jaxopt_bp.curvature import bind
-from jaxopt_bp.curvature.structure.layers import find_network
+from jaxopt_bp.curvature.structure.layers import find_network, hidden_matrices
 from jaxopt_bp.curvature.undamped import Undamped, solve_undamped
 from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.minimum import Verdict, examine, no_names
@@ -25,24 +25,29 @@ from jaxopt_bp.fit.stopping import RUNNING, initial_progress, is_above, total_si
 _MOST_IN_VALLEYS = 100
 
 
+class _Network(NamedTuple):
+    """Which coordinates of `ravel_real(params)` belong to a network, and to each hidden matrix."""
+
+    members: np.ndarray
+    layers: list[slice]
+
+
 @functools.partial(jit_arrays, is_hasty=lambda *_: True)
 def review(job: Job, run: Run, start: PyTree) -> Run:
     """Decides on a run that is TO_BE_CHECKED. Most least-squares fits need not compile this."""
     state, report = run.state, read_report(run.state.optimizer)
-    in_network = _in_network(job, state.params)
+    network = _find_network(job, state.params)
     if report.info is None:
         # Any other optimizer may be sitting out a warm-up or an accumulation of gradients.
         is_stuck = run.progress.is_rejected | (run.progress.is_idle & report.searches)
-        verdict = _examine(job, run, report, start, in_network, is_stuck)
+        verdict = _examine(job, run, report, start, network, is_stuck)
         ended = verdict.at_minimum | is_stuck | (total_size(run.grad) == 0)
         return _decided(job, run._replace(progress=run.progress.postponed()), verdict, ended)
 
     info, restart = report.info, report.restart
-    if in_network.any() or report.evidence is not None:  # Their own test is final.
+    if network.members.any() or report.evidence is not None:  # Their own test is final.
         return _decided(job, run, Verdict(info.at_minimum, no_names(), None), True, info.finite)
-    verdict = _examine(
-        job, run, report, start if restart is None else restart.start, in_network, True
-    )
+    verdict = _examine(job, run, report, start if restart is None else restart.start, network, True)
     verdict = verdict._replace(at_minimum=verdict.at_minimum & info.finite)
     decided = _decided(job, run, verdict, True, info.finite)
     if restart is None or job.validation is not None:
@@ -90,7 +95,7 @@ def holding(report: Report, held: PyTree, params: PyTree) -> PyTree:
 
 
 def _examine(
-    job: Job, run: Run, report: Report, start: PyTree, in_network: np.ndarray, lenient: Any
+    job: Job, run: Run, report: Report, start: PyTree, network: _Network, lenient: Any
 ) -> Verdict:
     state = run.state
     # Other methods may hover around their best point. One that has left it has not converged there.
@@ -112,7 +117,8 @@ def _examine(
         gauss_newton=gauss_newton if follows_valleys else None,
         eps=rounding_unit(params),
         free=ravel_real(free)[0] != 0,
-        in_network=in_network,
+        in_network=network.members,
+        layers=network.layers,
         lenient=lenient,
     )
     has_left = judges_best and is_above(state.params, run.loss, params, run.best_loss)
@@ -127,13 +133,14 @@ def _decided(job: Job, run: Run, verdict: Verdict, ended: Any, finite: Any = Tru
     return run._replace(status=status, at_minimum=verdict.at_minimum, without_effect=named)
 
 
-def _in_network(job: Job, params: PyTree) -> np.ndarray:
-    """For each coordinate of `ravel_real(params)`, whether it belongs to a network."""
+def _find_network(job: Job, params: PyTree) -> _Network:
     leaves = jax.tree.leaves(params)
     if job.objective is None:
-        network = find_network(Program(job.full_loss, params), len(leaves)).leaves
+        network, hidden = find_network(Program(job.full_loss, params), len(leaves))
     else:
         layout = bind(job.objective, params, job.data, job.args, job.loss.complete).layout
-        leaves, network = layout.leaves, layout.network
+        leaves, network, hidden = layout.leaves, layout.network, layout.hidden
     sizes = [leaf.size * (1 + jnp.iscomplexobj(leaf)) for leaf in leaves]
-    return np.repeat([i in network for i in range(len(leaves))], sizes)
+    ends = np.cumsum(sizes)
+    layers = [slice(ends[i] - sizes[i], ends[i]) for i in hidden_matrices(leaves, hidden)]
+    return _Network(np.repeat([i in network for i in range(len(leaves))], sizes), layers)

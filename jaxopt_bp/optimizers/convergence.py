@@ -5,6 +5,8 @@ residuals promise gains that are not there. So a method has stalled only once it
 along nearly undamped steps, scaled by the columns of J, and the true loss showed no gain.
 """
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -69,6 +71,9 @@ class ConvergenceTest:
             maxima=[self._norms],
             sums=[system.diagonal * (eps * model.point) ** 2, regularization.masked(votes)],
         )
+        # Behind a layer that is saturated throughout, the others still adjust a constant.
+        matters = ~regularization.masked(effect <= eps * self._loss)
+        self._layers_matter = [jnp.any(layer) for layer in model.layout.hidden_layers(matters)]
         self._is_exact = self._loss <= 4 * last_digits
         # Each residual's error has its own sign, so they mostly cancel in the loss.
         error = jnp.sqrt(self._loss / float(sum(model.lengths))) * jnp.sqrt(last_digits)
@@ -121,7 +126,8 @@ class ConvergenceTest:
             return ~jnp.any(regularization.masked(is_weak)) & ~factor.pivots.singular
 
         if model.layout.is_network:
-            determined = self._majority >= 0  # Some units of a good network are idle, but not most.
+            # Some units of a good network are idle, but not most, and no whole layer.
+            determined = functools.reduce(operator.and_, self._layers_matter, self._majority >= 0)
         elif model.plan.form in ("dense", "primal"):
             is_cheap = model.plan.form == "dense" and model.plan.straight
             determined = shortcut(check == 0, each_matters, lambda: False, straight=is_cheap)

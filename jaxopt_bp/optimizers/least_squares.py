@@ -60,7 +60,7 @@ class Regularization(NamedTuple):
         )
 
     def masked(self, vector: jax.Array) -> jax.Array:
-        return vector if self.free is None else jnp.where(self.free, vector, 0)
+        return vector if self.free is None else jnp.where(self.free, vector, jnp.zeros_like(vector))
 
 
 def on_linear_model[S](

@@ -279,3 +279,14 @@ def test_a_loss_that_rounding_has_made_a_staircase_is_no_minimum(x32):
     # Which stair a fit ends on depends on rounding, and a few look just like a kink.
     assert len(stuck) > 10
     assert sum(bool(result.success) for result in stuck) <= 3
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_a_network_whose_first_layer_is_saturated_has_not_converged(is_plain, x32):
+    x = np.random.default_rng(0).uniform(-1, 1, (200, 2))
+    net, y = bp.models.LayeredNetwork([2, 12, 8, 1]), np.sin(3 * x[:, :1]) * x[:, 1:]
+    squares = bp.squared_error(lambda p, row: net(p, row[0]) - row[1], reduction="mean")
+    loss = (lambda p, data: squares(p, data)) if is_plain else squares
+    for seed in range(3):
+        result = bp.fit(loss, net.init(jax.random.key(seed)), (x + 1000, y))
+        assert result.loss == pytest.approx(y.var(), rel=1e-3) and not result.success

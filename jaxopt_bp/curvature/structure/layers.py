@@ -1,7 +1,7 @@
 """Finds the dense layers of a traced residual. Whatever is not certain is left out."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -98,6 +98,11 @@ def find_network(program: Program, num_leaves: int) -> Network:
     if not (operands and has_matrix and sum(sizes[i] for i in found) >= _LEAST_WEIGHTS):
         return Network()
     return Network(frozenset(found), frozenset(i for i in found if leaves[i] in deeper))
+
+
+def hidden_matrices(leaves: list[Any], hidden: frozenset[int]) -> list[int]:
+    """Which of a network's `hidden` leaves are matrices of weights."""
+    return [i for i in sorted(hidden) if leaves[i].ndim >= 2 and leaves[i].size]
 
 
 def num_vectors(program: Program, layer: Layer) -> int:

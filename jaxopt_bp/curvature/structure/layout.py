@@ -10,7 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_bp._trees import from_real, to_real, working_dtype
-from jaxopt_bp.curvature.structure.layers import Layer, find_layers, find_network, num_vectors
+from jaxopt_bp.curvature.structure.layers import (
+    Layer,
+    find_layers,
+    find_network,
+    hidden_matrices,
+    num_vectors,
+)
 from jaxopt_bp.objectives.term import Term
 
 # Below this many multiplications for JᵀJ, structure saves less than it costs to compile.
@@ -44,6 +50,7 @@ class Layout:
       parts: The stretches of the vector.
       layers: For each term, the parts that it has as dense layers, by weight leaf.
       network: The leaves that belong to a network.
+      hidden: Those of them that precede its output layer.
     """
 
     def __init__(self, leaves: list[jax.Array], terms: Sequence[Term]) -> None:
@@ -67,7 +74,8 @@ class Layout:
         self.layers = [self._matching(t, layers) for t, layers in zip(terms, found, strict=True)]
         networks = [find_network(term.program, len(leaves)) for term in terms]
         self.network = frozenset().union(*(network.leaves for network in networks))
-        self._output = self.network - frozenset().union(*(each.hidden for each in networks))
+        self.hidden = frozenset().union(*(each.hidden for each in networks))
+        self._output = self.network - self.hidden
         if self.network:
             self.network |= {i for i in range(len(leaves)) if all(_is_unused(t, i) for t in terms)}
 
@@ -87,6 +95,12 @@ class Layout:
     @property
     def in_layers(self) -> np.ndarray:
         return self._by_part([part.is_layer for part in self.parts])
+
+    def hidden_layers(self, vector: jax.Array) -> list[jax.Array]:
+        """The stretch of `vector` for each weight matrix of a network but the last."""
+        pairs = zip(self.parts, self.split(vector), strict=True)
+        matrices = hidden_matrices(self.leaves, self.hidden)
+        return [piece for part, piece in pairs if part.leaf in matrices]
 
     def flatten(self, leaves: Sequence[jax.Array]) -> jax.Array:
         real = [to_real(leaf, self.dtype) for leaf in leaves]
