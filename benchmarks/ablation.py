@@ -46,7 +46,6 @@ SWITCHES: dict[str, tuple[str, Any]] = {
     "limit on an attempt": (f"{LM}.ATTEMPT_STEPS", 10**8),
     "precise factorization": ("curvature.solvers.contract.LEAST_PLAIN_PIVOT", {4: 0, 8: 0}),
     "refinement": ("curvature.solvers.contract.REFINED", ()),
-    "blocked solves": ("curvature.solvers.triangular.LEAST_BLOCKED", math.inf),
     "row sampling": ("curvature.solvers.LEAST_OVERSAMPLING", 1e6),
     "inexact start": ("curvature.plan.INEXACT_PRODUCTS", math.inf),
 }
@@ -76,7 +75,6 @@ def _races(folder: Path) -> dict[str, Callable[[int], Task]]:
         "huge": lambda seed: _in_units(1e5, seed),
         "tiny": lambda seed: _in_units(1e-9, seed),
         "long": lambda seed: tasks.surface(seed, 100_000, 16)._replace(marks=(1e-3,)),
-        "medium": lambda seed: tasks.surface(seed, 3072, 36)._replace(marks=(1e-5,)),
         "large": lambda seed: tasks.surface(seed, 8192, 56)._replace(marks=(1e-2,)),
     }
 

@@ -169,7 +169,6 @@ def _effort(factor: Factor, start: Iterate, corrections: Any) -> tuple[Any, Mixi
         corrections = (min if isinstance(corrections, int) else jnp.minimum)(corrections, most)
     if not mixes or (isinstance(corrections, int) and corrections < 2):
         return corrections, None
-    factor.expect_many_solves()
     size = optax.tree.size((start.step, start.memory))
     return corrections, start_mixing(len(start.step), size, MIXING_DEPTH, start.step.dtype)
 

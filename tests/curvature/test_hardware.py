@@ -106,15 +106,6 @@ def test_a_second_cholesky_pass_is_as_precise_as_qr(seed, decades, unit):
     np.testing.assert_allclose(np.linalg.svd(orthogonal)[1], 1, atol=0.1)
 
 
-@pytest.mark.parametrize("size", [9, 24, 31])
-def test_solving_by_blocks(size, monkeypatch):
-    monkeypatch.setattr(triangular, "LEAST_BLOCKED", 0)
-    matrix, vector = np.cov(rows(size, 99)), np.cos(np.arange(size))
-    upper = jnp.ravel(np.linalg.cholesky(matrix).T)
-    found = jax.jit(lambda upper: triangular.divider_for_many(upper)(vector))(upper)
-    np.testing.assert_allclose(found, np.linalg.solve(matrix, vector), rtol=1e-9)
-
-
 @pytest.mark.parametrize(("name", "dtype"), [("gpu", "f8"), ("gpu", "f4"), (ACCELERATORS[1], "f4")])
 def test_a_step_on_a_gpu_seldom_stops_for_the_host(name, dtype, profile, monkeypatch):
     params, data = network((2, 14, 14, 1), dtype=dtype), rows(700, 2, dtype=dtype)

@@ -104,9 +104,6 @@ class Factor(abc.ABC):
         found = self._newton(iterate, gradient, linear)
         return self._refined(iterate, found, linear) if self.shift.dtype in REFINED else found
 
-    def expect_many_solves(self) -> None:  # noqa: B027
-        """A solver may do some work now, to make each solve cheaper."""
-
     def masked(self, vector: jax.Array) -> jax.Array:
         return vector if self.free is None else jnp.where(self.free, vector, 0)
 

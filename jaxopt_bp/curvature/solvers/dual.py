@@ -112,9 +112,6 @@ class _DualFactor(Factor):
         inverse = root.T @ root
         return jnp.concatenate([one(part) for part in self._weighted(root.dtype)])
 
-    def expect_many_solves(self) -> None:
-        self._divider = triangular.divider_for_many(self._upper)
-
     def log_determinant(self) -> jax.Array:
         return jnp.sum(triangular.log_pivots(self._upper, self._level))
 

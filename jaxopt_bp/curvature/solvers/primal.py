@@ -147,9 +147,6 @@ class _TriangularFactor(Factor):
     def inverse_diagonal(self) -> jax.Array:
         return self.masked(jnp.sum(triangular.inverse_factor(self._upper) ** 2, 0))
 
-    def expect_many_solves(self) -> None:
-        self._divider = triangular.divider_for_many(self._upper)
-
     def log_determinant(self) -> jax.Array:
         return jnp.sum(self.masked(triangular.log_pivots(self._upper, self.shift)))
 

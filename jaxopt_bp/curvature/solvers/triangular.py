@@ -22,8 +22,6 @@ from jaxopt_bp._jaxprs import hoist_constants
 # A Gram matrix of n columns is positive definite once this many √n·eps of its diagonal are added.
 # For networks in float32, 2 is too few and 8 suffice; 40 costs no accuracy.
 _ROUNDING_MARGIN = 24
-# Below this size, solving by blocks saves less than it costs to compile.
-LEAST_BLOCKED, _BLOCKS = 1200, 4
 
 
 def cholesky(matrix: jax.Array, shift: jax.Array) -> jax.Array:
@@ -67,40 +65,6 @@ def in_float64[T](widened: Callable[[], T], by_qr: Callable[[], T]) -> T:
 def divider(upper: jax.Array) -> Callable[[jax.Array], jax.Array]:
     """The product with (UᵀU)⁻¹. Inside the loops that call it, XLA would copy U to transpose it."""
     return functools.partial(cho_solve, (square(upper).T, True))
-
-
-def divider_for_many(upper: jax.Array) -> Callable[[jax.Array], jax.Array]:
-    """The same, for a large factor by products with its blocks, the diagonal ones inverted.
-
-    A triangular solve with one vector takes ten times as long as reading such a factor does. The
-    blocks have one shape, and their places are hidden from XLA, so that they share their kernels.
-    """
-    size, places = math.isqrt(upper.size), range(_BLOCKS)
-    # In float32 the inverses would leave a network's final error several times as large.
-    if size < LEAST_BLOCKED or upper.dtype != jnp.float64:
-        return divider(upper)
-    width = math.ceil(size / _BLOCKS)
-    padded = jnp.pad(square(upper), (0, _BLOCKS * width - size))
-    is_padding = jnp.eye(len(padded), dtype=bool) & (jnp.arange(len(padded)) >= size)[None]
-    padded = jnp.where(is_padding, 1, padded)
-    starts = jax.lax.optimization_barrier([jnp.int32(place * width) for place in places])
-    cut = lambda i, j: jax.lax.dynamic_slice(
-        padded, (starts[i], starts[j]), (width, width), allow_negative_indices=False
-    )
-    blocks = jax.lax.optimization_barrier({(i, j): cut(i, j) for i in places for j in places[i:]})
-    inverses = [inverse_factor(blocks[i, i].ravel()).T for i in places]
-
-    def divide(vector: jax.Array) -> jax.Array:
-        parts = jnp.split(jnp.pad(vector, (0, len(padded) - size)), _BLOCKS)
-        for i in places:
-            parts[i] = (parts[i] - sum(parts[j] @ blocks[j, i] for j in places[:i])) @ inverses[i]
-        for i in reversed(places):
-            parts[i] = inverses[i] @ (
-                parts[i] - sum(blocks[i, j] @ parts[j] for j in places[i + 1 :])
-            )
-        return jnp.concatenate(parts)[:size]
-
-    return divide
 
 
 def inverse_factor(upper: jax.Array) -> jax.Array:
