@@ -162,16 +162,17 @@ def airfoil(seed: int, folder: Path, width: int = 20) -> Task:
     )
 
 
-def _derivatives(layers: Layers, point: Array, axis: int) -> tuple[Array, Array, Array]:
-    """The network's value, slope and curvature along one axis."""
+def derivatives(field: Callable, point: Array, axis: int) -> tuple[Array, Array, Array]:
+    """The field's value, slope and curvature along one axis."""
     direction = jnp.zeros_like(point).at[axis].set(1)
-    with_slope = lambda x: jax.jvp(lambda x: network(layers, x), (x,), (direction,))
+    with_slope = lambda x: jax.jvp(field, (x,), (direction,))
     (value, slope), (_, curvature) = jax.jvp(with_slope, (point,), (direction,))
     return value, slope, curvature
 
 
 def _poisson_inside(layers: Layers, point: Array) -> Array:
-    laplacian = _derivatives(layers, point, 0)[2] + _derivatives(layers, point, 1)[2]
+    u = lambda x: network(layers, x)
+    laplacian = derivatives(u, point, 0)[2] + derivatives(u, point, 1)[2]
     return laplacian + 2 * jnp.pi**2 * jnp.prod(jnp.sin(jnp.pi * point))
 
 
@@ -196,9 +197,8 @@ def poisson(seed: int, rows: int = 2048, width: int = 20) -> Task:
 
 
 def _burgers_inside(layers: Layers, point: Array) -> Array:
-    u, u_x, u_xx = _derivatives(layers, point, 0)
-    along_time = jnp.array([0, 1], point.dtype)
-    _, u_t = jax.jvp(lambda x: network(layers, x), (point,), (along_time,))
+    u, u_x, u_xx = derivatives(lambda x: network(layers, x), point, 0)
+    _, u_t, _ = derivatives(lambda x: network(layers, x), point, 1)
     return u_t + u * u_x - VISCOSITY * u_xx
 
 
@@ -206,11 +206,11 @@ def _burgers_edge(layers: Layers, point: Array) -> Array:
     return 10 * (network(layers, point) + jnp.sin(jnp.pi * point[0]))
 
 
-def burgers_solution(points: np.ndarray) -> np.ndarray:
+def burgers_solution(points: np.ndarray, viscosity: float = VISCOSITY) -> np.ndarray:
     """The Cole-Hopf solution at rows of (x, t), by the trapezoid rule."""
     nodes = np.linspace(-12, 12, 1201)
-    origin = points[:, :1] - np.sqrt(4 * VISCOSITY * points[:, 1:]) * nodes
-    weight = np.exp(-(nodes**2) - np.cos(np.pi * origin) / (2 * np.pi * VISCOSITY))
+    origin = points[:, :1] - np.sqrt(4 * viscosity * points[:, 1:]) * nodes
+    weight = np.exp(-(nodes**2) - np.cos(np.pi * origin) / (2 * np.pi * viscosity))
     return -np.average(np.sin(np.pi * origin), axis=1, weights=weight, keepdims=True)
 
 

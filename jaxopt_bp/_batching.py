@@ -107,6 +107,15 @@ def in_blocks[T](function: Callable[[], T], most: int) -> T:
     return limited(body, most)(constants)
 
 
+def sum_over[T](function: Callable[[jax.Array], T], count: Any) -> T:
+    """The sum of `function(index)` over the first `count` indices."""
+    # Under `jit`, the trace that finds the shapes serves the loop too.
+    term = jax.jit(function, inline=True)
+    zero = jax.tree.map(jnp.zeros_like, term.eval_shape(jnp.int32(0)))
+    add = lambda index, total: jax.tree.map(jnp.add, total, term(index))
+    return jax.lax.fori_loop(jnp.int32(0), jnp.asarray(count, jnp.int32), add, zero)
+
+
 def _mapped[T](body: Callable[[list], T], mapped: list[bool], size: int) -> Callable[[list], T]:
     return jax.vmap(body, ([0 if each else None for each in mapped],), axis_size=size)
 
@@ -126,3 +135,9 @@ def scattered_rows(batch: Any, num_batches: int, size: int, seed: Any) -> jax.Ar
     mixed = scramble(run + jnp.asarray(seed).astype(jnp.uint32) * jnp.uint32(0x9E3779B9))
     place = ((mixed >> 8) + jnp.asarray(batch).astype(jnp.uint32)) % num_batches
     return (run * num_batches + place).astype(jnp.int32)
+
+
+def covering_rows(batch: Any, num_batches: int, size: int, count: int, seed: Any) -> jax.Array:
+    """The same among `count` rows. The seed decides which come twice, or are left out."""
+    turn = jnp.asarray(seed).astype(jnp.uint32) * jnp.uint32(0x9E3779B9) % count
+    return (scattered_rows(batch, num_batches, size, seed) + turn.astype(jnp.int32)) % count

@@ -27,10 +27,14 @@ class Hints(NamedTuple):
 
     Attributes:
       minibatch: Each update sees another sample of the data.
+      drawn: The places of the groups whose rows come anew from a sampler.
+      share: The fraction of those rows that this update may keep to, and a seed to pick them.
       wanted: False for a fit under `vmap` that has ended, so that it holds no other up.
     """
 
     minibatch: bool = False
+    drawn: tuple[int, ...] = ()
+    share: tuple[Any, Any] = (1.0, 0)
     wanted: Any = True
 
 

@@ -180,6 +180,11 @@ def _to_numpy(leaf: Any, where: str) -> np.ndarray:
         raise ValueError(f"{where} has masked entries. Drop or fill those rows first.")
     if getattr(getattr(leaf, "dtype", None), "names", None):
         raise ValueError(f"{where} has named fields. Pass {{k: a[k] for k in a.dtype.names}}.")
+    if callable(leaf):
+        raise ValueError(
+            f"{where} is a function. Only fit draws from a sampler, given as its data or as one "
+            "group's. Elsewhere call it with a key, and pass its rows."
+        )
     if not (hasattr(leaf, "__array__") or isinstance(leaf, Sequence | numbers.Number)):
         raise ValueError(
             f"{where} is a {type(leaf).__name__}. Pass arrays or lists, in a tuple or a dict."

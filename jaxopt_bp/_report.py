@@ -126,8 +126,12 @@ def read_report(state: PyTree) -> Report:
 
 def read_on_host(state: PyTree) -> Report:
     """The same outside compiled code, where JAX would compile a program for each operation."""
+    return read_report(scalars_on_host(state))
+
+
+def scalars_on_host(tree: PyTree) -> PyTree:
     to_host = lambda x: np.asarray(x) if is_array(x) and x.ndim == 0 and is_known(x) else x
-    return read_report(jax.tree.map(to_host, state))
+    return jax.tree.map(to_host, tree)
 
 
 def reports_loss(state: PyTree) -> bool:

@@ -15,12 +15,14 @@ from jaxopt_bp.curvature.plan import make_plan, solver_options
 from jaxopt_bp.curvature.problem import bind
 from jaxopt_bp.curvature.solvers import SolverState, form_system, initial_solver_state, retry
 from jaxopt_bp.curvature.solvers.contract import Factor, Iterate, Pivots, System
+from jaxopt_bp.curvature.structure.portions import Share
 
 __all__ = [
     "Factor",
     "Iterate",
     "LinearModel",
     "Pivots",
+    "Share",
     "SolverState",
     "System",
     "bind",

@@ -10,7 +10,9 @@ from jaxopt_bp._trees import PyTree, rounding_unit, scattered_numbers
 from jaxopt_bp.curvature.plan import Plan
 from jaxopt_bp.curvature.problem import Problem
 from jaxopt_bp.curvature.sharding import ONE_DEVICE, Devices
-from jaxopt_bp.curvature.structure.jacobian import Jacobian, make_jacobians
+from jaxopt_bp.curvature.structure.jacobian import Jacobian, Joined, Member, like_small_terms
+from jaxopt_bp.curvature.structure.layout import Layout
+from jaxopt_bp.curvature.structure.portions import ALL_ROWS, Portioned, Share
 from jaxopt_bp.curvature.structure.rows import Outer, Rows
 from jaxopt_bp.objectives.term import Term
 
@@ -40,7 +42,9 @@ class LinearModel:
       gradient: Jᵀu, which leaves out weight decay.
     """
 
-    def __init__(self, problem: Problem, plan: Plan, terms: list[Term], devices: Devices) -> None:
+    def __init__(
+        self, problem: Problem, plan: Plan, terms: list[Term], devices: Devices, share: Share
+    ) -> None:
         self.problem, self.plan, self.devices = problem, plan, devices
         self.layout = layout = problem.layout
         sizes = [term.num_rows * term.num_outputs for term in terms]
@@ -50,7 +54,7 @@ class LinearModel:
             sizes, layout.dtype
         )
         self.mean_weight = jnp.asarray(weights * (devices.size / sum(lengths)), layout.dtype)
-        found = make_jacobians(list(zip(terms, layout.layers, plan.terms, strict=True)), layout)
+        found = _jacobians(list(zip(terms, layout.layers, plan.terms, strict=True)), layout, share)
         self.jacobians = [jacobian for jacobian, _ in found]
         self.lengths = [sum(lengths[i] for i in indices) for _, indices in found]
         decay, point = problem.decay(), layout.flatten(layout.leaves)
@@ -149,13 +153,13 @@ class LinearModel:
         return residual, jnp.where(layout.in_layers, 1, columns)
 
 
-def linearize(problem: Problem, plan: Plan) -> LinearModel:
+def linearize(problem: Problem, plan: Plan, share: Share = ALL_ROWS) -> LinearModel:
     """Evaluates the residuals, and as much of their Jacobian as `plan` keeps."""
     devices, terms = problem.devices, problem.terms
     if not devices.axes:
-        return LinearModel(problem, plan, terms, devices)
+        return LinearModel(problem, plan, terms, devices, share)
 
-    def share(term: Term, divided: bool) -> Term:
+    def on_device(term: Term, divided: bool) -> Term:
         """Makes the sum over devices count each row once, or gives every device all the rows."""
         is_repeated = not divided and not plan.needs_all_rows
         if is_repeated or (divided and problem.objective.reduction == "mean"):
@@ -165,8 +169,24 @@ def linearize(problem: Problem, plan: Plan) -> LinearModel:
             return term._replace(rows=rows, num_rows=term.num_rows * devices.size)
         return term
 
-    terms = [share(*pair) for pair in zip(terms, devices.divided, strict=True)]
-    return LinearModel(problem, plan, terms, ONE_DEVICE if plan.needs_all_rows else devices)
+    terms = [on_device(*pair) for pair in zip(terms, devices.divided, strict=True)]
+    return LinearModel(problem, plan, terms, ONE_DEVICE if plan.needs_all_rows else devices, share)
+
+
+def _jacobians(
+    members: list[Member], layout: Layout, share: Share
+) -> list[tuple[Jacobian, list[int]]]:
+    """A Jacobian for each term or set of like terms, with the indices of those."""
+
+    def alone(member: Member) -> Jacobian:
+        term, layers, plan = member
+        return Portioned(member, layout, share) if plan.portions else Jacobian(term, layout, layers, plan)
+
+    joined = like_small_terms(members)
+    others = sorted(set(range(len(members))).difference(*joined))
+    return [(alone(members[i]), [i]) for i in others] + [
+        (Joined([members[i] for i in indices], layout), indices) for indices in joined
+    ]
 
 
 def _power_of_two(size: jax.Array, dtype: Any) -> jax.Array:

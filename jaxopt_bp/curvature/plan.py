@@ -13,6 +13,7 @@ from jaxopt_bp.curvature.structure.gram import is_large_layer
 from jaxopt_bp.curvature.structure.jacobian import TermPlan
 from jaxopt_bp.curvature.structure.layers import num_vectors
 from jaxopt_bp.curvature.structure.layout import Layout
+from jaxopt_bp.curvature.structure.portions import count_portions
 from jaxopt_bp.objectives.term import Term
 
 SOLVERS = ("auto", "cholesky", "qr", "dense", "cg")
@@ -44,6 +45,10 @@ TRIAL_PRODUCTS = 8
 _CHEAP_PRODUCT = 2 * 10**7
 # Its preconditioner diagonalises a matrix for each side of a layer, in so many copies.
 _WIDEST_FACTOR, _FACTOR_COPIES = 4096, 3
+# A sampler with fewer rows in each portion is taken whole.
+_LEAST_PORTION = 4
+# The most numbers in stored portions, which are cleared in every step.
+_MOST_STORED = 2**24
 
 
 class Plan(NamedTuple):
@@ -171,6 +176,8 @@ def make_plan(
     if precision in ("qr", "second pass"):  # These expand a chunk of the Jacobian, and copy it.
         pairs = [(t, s._replace(expanded=n * t.num_outputs)) for t, s in pairs]
     plans = [_plan_term(*pair, layout, hardware, form, spare, m // devices) for pair in pairs]
+    if form == "primal" and any(term.is_drawn for term in terms):
+        plans = _in_portions(pairs, plans, hardware, spare, n)
     exact_cg = m * n <= _CHEAP_PRODUCT
     inexact = (INEXACT_PRODUCTS * product + hardware.launch_delay) / max(costs[form], 1)
     pays = solver == "auto" and form != "cg" and not exact_cg and inexact < 0.2
@@ -264,6 +271,26 @@ def _plan_term(
     is_long = not keep_rows or term.num_rows * outputs >= _LEAST_SAMPLED
     sampled = is_primal and chunk < term.num_rows and is_long
     return TermPlan(keep_rows, rows_fit, chunk, block, structured, sampled, modes)
+
+
+def _in_portions(
+    pairs: list[tuple[Term, _Sizes]], plans: list[TermPlan], hardware: Hardware, spare: float, n: int
+) -> list[TermPlan]:
+    """Cuts all the samplers' rows into one number of portions."""
+    drawn = [(t, plan) for (t, _), plan in zip(pairs, plans, strict=True) if t.is_drawn]
+    residuals = sum(term.num_rows * term.num_outputs for term, _ in drawn)
+    count = count_portions(residuals, n)
+    if count < 2 or hardware.stops_for_host:
+        return plans
+
+    def cut(term: Term, size: _Sizes, plan: TermPlan) -> TermPlan:
+        rows = term.num_rows // count
+        if not term.is_drawn or rows < _LEAST_PORTION:
+            return plan
+        keeps = term.num_rows * size.kept <= min(spare / 2, _MOST_STORED)
+        return plan._replace(keep_rows=keeps, chunk=rows, block=rows, sampled=False, portions=count)
+
+    return [cut(*pair, plan) for pair, plan in zip(pairs, plans, strict=True)]
 
 
 def _sizes(term: Term, layout: Layout, layers: dict) -> _Sizes:

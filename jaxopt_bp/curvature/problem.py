@@ -1,6 +1,6 @@
 """An objective bound to its parameters and data: traced, but not yet evaluated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -78,8 +78,12 @@ def bind(
     args: PyTree = None,
     complete: Callable[[PyTree], PyTree] = lambda params: params,
     devices: Devices = ONE_DEVICE,
+    drawn: Collection[int] = (),
 ) -> Problem:
-    """`complete` puts back whatever the objective takes and `params` leave out."""
+    """`complete` puts back whatever the objective takes and `params` leave out.
+
+    `drawn` has the places of the groups whose rows come from a sampler.
+    """
     leaves, rebuild = split_leaves(params, is_inexact_array)
     if not sum(leaf.size for leaf in leaves):
         raise ValueError("There is nothing to train: params holds no floating-point array.")
@@ -89,6 +93,7 @@ def bind(
     parts = objective.split(data)
     objective = objective.traced(complete(params), parts, args)
     terms = objective.bind(from_leaves, leaves, parts, args)
+    terms = [term._replace(is_drawn=place in drawn) for place, term in enumerate(terms)]
     if not devices.axes and mesh_of((leaves, parts)) is None:
         terms = stack_like_terms(terms, leaves)
     return Problem(objective, params, from_leaves, packing, terms, Layout(leaves, terms), devices)

@@ -1,4 +1,4 @@
-"""Minibatches that cover every row in each epoch."""
+"""The rows of a step: draws of the samplers, and minibatches that cover every row in each epoch."""
 
 import dataclasses
 import math
@@ -7,13 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxopt_bp._batching import scattered_rows
+from jaxopt_bp._batching import covering_rows
+from jaxopt_bp._contract import Hints
 from jaxopt_bp._data import count_rows
+from jaxopt_bp._report import read_on_host
 from jaxopt_bp._trees import PyTree, mesh_of
+from jaxopt_bp.curvature.structure.portions import count_portions
+from jaxopt_bp.fit.job import Job
+from jaxopt_bp.fit.result import FitState
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.restricted import Restricted
+from jaxopt_bp.objectives.samplers import Samplers
+from jaxopt_bp.objectives.term import Group
 
 
 def count_batches(loss: object, data: PyTree, batch_size: int) -> int:
@@ -35,7 +43,37 @@ def key_data(key: Any) -> Any:
     return jax.random.key_data(jax.random.key(key) if is_seed else key)[-2:]
 
 
-def take_batch(
+def rows_of_step(job: Job, state: FitState) -> tuple[Restricted, PyTree, Hints]:
+    """The loss and the data of the next step, and what its optimizer may know about them."""
+    assert job.batch_loss is not None
+    loss, data, hints = job.batch_loss, job.data, Hints(minibatch=job.num_batches > 1)
+    if job.samplers is not None:
+        data = job.samplers.draw(data, state.key, state.step + 1, loss.complete(state.params))
+        drawn = tuple(i for i, _ in _drawn_groups(job.loss, job.samplers))
+        hints = hints._replace(drawn=drawn, share=(job.share(state), state.step))
+    if job.num_batches > 1:
+        loss, data = _take_batch(loss, data, job.num_batches, state.key, state.step)
+    return loss, data, hints
+
+
+def first_share(job: Job, state: FitState) -> float:
+    """The share of the samplers' rows to start with, if the optimizer can keep to some."""
+    objective, takes_some = job.objective, read_on_host(state.optimizer).reads_hints
+    if objective is None or job.samplers is None or job.num_batches > 1 or not takes_some:
+        return 1.0
+    parts, residuals = objective.split(job.data), 0
+    for place, group in _drawn_groups(job.loss, job.samplers):
+        outputs = objective.traces[place].output_types[0].size
+        residuals += outputs * count_rows(parts[place]) if group.per_example else 0
+    return 1 / count_portions(residuals, optax.tree.size(state.params))
+
+
+def _drawn_groups(loss: Restricted, samplers: Samplers) -> list[tuple[int, Group]]:
+    groups = loss.loss.groups if isinstance(loss.loss, Objective) else ()
+    return [(place, group) for place, group in enumerate(groups) if group.name in samplers.drawn]
+
+
+def _take_batch(
     loss: Restricted, data: PyTree, num_batches: int, key: jax.Array, step: jax.Array
 ) -> tuple[Restricted, PyTree]:
     """The loss and data of batch number `step`. `key` is raw key data."""
@@ -74,8 +112,8 @@ def _row_parts(loss: object, data: PyTree) -> list[PyTree]:
 def _sample(part: PyTree, num_batches: int, step: jax.Array, seed: jax.Array) -> PyTree:
     """Equal batches overshoot the rows by a few; which rows come twice changes with the epoch."""
     count = count_rows(part)
-    places = scattered_rows(step % num_batches, num_batches, math.ceil(count / num_batches), seed)
-    places = (places + (seed * jnp.uint32(0x9E3779B9) % count).astype(jnp.int32)) % count
+    size = math.ceil(count / num_batches)
+    places = covering_rows(step % num_batches, num_batches, size, count, seed)
     mesh = mesh_of(part)
     sharding = NamedSharding(mesh, PartitionSpec()) if mesh and mesh.explicit_axes else None
     take = lambda leaf: leaf.at[places].get(mode="promise_in_bounds", out_sharding=sharding)

@@ -19,17 +19,19 @@ from jaxopt_bp._packing import packed
 from jaxopt_bp._placement import on_device_of
 from jaxopt_bp._report import read_on_host, reports_loss
 from jaxopt_bp._trees import PyTree
-from jaxopt_bp.fit.batches import count_batches, key_data
+from jaxopt_bp.fit.batches import count_batches, first_share, key_data
 from jaxopt_bp.fit.job import Job, Validation, choose_optimizer, prepare_data
 from jaxopt_bp.fit.parameters import split_parameters
-from jaxopt_bp.fit.result import FitResult, FitState
+from jaxopt_bp.fit.result import FitResult, FitState, extended
 from jaxopt_bp.fit.run import initial_state
+from jaxopt_bp.fit.sampling import EVALUATE_EVERY, EVALUATE_OTHERS_EVERY, initial_sampling
 from jaxopt_bp.fit.segments import Snapshot, Watch, fit_in_segments
 from jaxopt_bp.fit.states import resumed
 from jaxopt_bp.fit.stopping import Goals
 from jaxopt_bp.fit.traced import fit_traced
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.restricted import Restricted, SetAside, restrict, tracing, unbind
+from jaxopt_bp.objectives.samplers import find_samplers, first_draw
 from jaxopt_bp.objectives.term import FRUGAL_BYTES, WHOLE_BYTES
 
 _LARGEST_COUNT = np.iinfo(np.int32).max
@@ -43,6 +45,7 @@ def fit(
     *,
     args: PyTree = None,
     trainable: PyTree = None,
+    balance: Any = False,
     max_steps: int = 1000,
     target_loss: Any = None,
     tolerance: Any = None,
@@ -72,22 +75,28 @@ def fit(
         and so are the numbers in a plain list, and Python floats among single numbers.
         Other leaves come back unchanged, or are refused if the loss uses them like parameters.
       data: Arrays, lists or pandas objects, in any pytree. A DataFrame becomes one array, while
-        `dict(frame)` keeps the names of its columns.
+        `dict(frame)` keeps the names of its columns. All of it, or a group's part, may be a
+        sampler: `sampler(key)` or `sampler(key, params)` draws the rows of each step. One more
+        draw is held out, to find the best parameters and the end.
       optimizer: By default `levenberg_marquardt()` for an objective, else `optax.lbfgs` with
         `scale_by_wolfe_linesearch`. On a smooth loss `newton()` is often sooner.
       args: A pytree shared by all examples. New values compile nothing.
       trainable: Booleans in a pytree prefix of `params`, or a function that returns them.
+      balance: True keeps the groups' weights such that each adds the same trace to the curvature.
+        `{"name": False}` leaves a group out, and a list names those to include.
       max_steps: The most steps in this call.
       target_loss: Stop once the loss is this low.
       tolerance: Stop once ten steps in a row each change the loss by less than this fraction.
-        Short of a `target_loss` that is `STALLED`. It does not go with `batch_size`.
+        Short of a `target_loss` that is `STALLED`. It goes with neither `batch_size` nor samplers.
       validation: Held-out data for the loss, which leaves out weight decay there, or a function
         of the parameters. `result.params` are then the best by this measure.
       patience: Stop after this many evaluations without a better validation loss. By default 10,
-        or 100 for full-batch methods outside the Levenberg-Marquardt family.
+        or 100 for full-batch methods outside the Levenberg-Marquardt family. With samplers and no
+        validation it counts their held-out loss, and by default grows with the fit.
       batch_size: The most rows in a step. Each epoch uses every row, in batches of equal size.
-      evaluate_every: Minibatch steps between evaluations on all data; by default an epoch.
-      key: Orders the minibatches. A continued run keeps the key in its state.
+      evaluate_every: Steps between evaluations on all data, or on the held-out draw. By default
+        an epoch, or with samplers 5 for the Levenberg-Marquardt family and 100 for others.
+      key: Orders the minibatches and feeds the samplers. A continued run keeps the key in its state.
       state: `result.state` of an earlier call, to continue from its last parameters. The data,
         `args` and weights may be new.
       record_params: Keep every step's parameters in `history.params`.
@@ -110,15 +119,23 @@ def fit(
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of a Snapshot, not {callback!r}.")
     max_steps = _count("max_steps", max_steps, least=0)
-    _check_needs("patience", patience, "validation", validation)
-    _check_needs("evaluate_every", evaluate_every, "batch_size", batch_size)
     callback_every = None if callback_every is None else _count("callback_every", callback_every)
     check_range("tolerance", tolerance, 0, closed=True)
-    if tolerance is not None and batch_size is not None:
-        raise ValueError("tolerance cannot judge noisy minibatch steps. Use validation instead.")
 
     method = choose_optimizer(loss, optimizer)
-    loss, data, args = unbind(loss, data, args)
+    loss, given, args = unbind(loss, data, args)
+    has_groups = isinstance(loss, Objective) and loss.has_groups
+    data = first_draw(given, params, has_groups)
+    has_samplers = data is not given
+    _check_needs("patience", patience, "validation", has_samplers or validation is not None)
+    changes_rows = has_samplers or batch_size is not None
+    _check_needs("evaluate_every", evaluate_every, "batch_size", changes_rows)
+    if tolerance is not None and changes_rows:
+        raise ValueError(
+            "tolerance cannot judge the noisy steps of minibatches or samplers. Use validation, "
+            "patience or target_loss instead."
+        )
+    chosen = _balanced_groups(loss, balance)
     check_same_columns(data, validation)
     data, args = prepare_data(loss, data, "data", by_row=batch_size is not None), as_traced(args)
     if isinstance(validation, numbers.Number):
@@ -139,18 +156,25 @@ def fit(
         # Any other optimizer may treat each leaf in its own way.
         moving = packed(moving) if isinstance(method, Sealed) else moving
         method, fresh = initial_state(method, moving, key_data(key))
+        samplers = find_samplers(given, set_aside.complete(fresh.params), has_groups)
+        sampling = samplers and initial_sampling(fresh.params, samplers.read_params)
+        fresh = extended(fresh, sampling, chosen and _initial_weights(loss, fresh))
         is_resumed, state = state is not None, fresh if state is None else resumed(state, fresh)
+        if samplers is not None:
+            origin = state.sampling.origin if samplers.read_params else state.params
+            data = samplers.draw(data, state.key, np.int32(0), set_aside.complete(origin))
         if validation is not None and patience is None:
-            patience = 10 if reports_loss(state.optimizer) or num_batches > 1 else 100
+            patience = 10 if reports_loss(state.optimizer) or changes_rows else 100
         job = Job(
             *_trace_losses(loss, set_aside, state, (data, args, validation), num_batches),
             goals=Goals(*levels, None if patience is None else np.int32(patience)),
             num_batches=num_batches,
-            evaluate_every=np.int32(
-                evaluate_every if evaluate_every and num_batches > 1 else num_batches
-            ),
+            evaluate_every=np.int32(_evaluation_interval(evaluate_every, state, num_batches)),
             record_params=bool(record_params),
+            samplers=samplers,
+            balance=chosen,
         )
+        job = job._replace(first_share=first_share(job, state))
         if is_traced:
             return fit_traced(
                 job, method, state, set_aside, max_steps, is_resumed, bool(assume_stationary)
@@ -173,7 +197,7 @@ def _trace_losses(
     # The least-squares methods seldom evaluate the loss alone, and must keep their memory limit.
     budget = WHOLE_BYTES if read_on_host(state.optimizer).info is None else FRUGAL_BYTES
     whole = restrict(loss, set_aside, params, data, args).changed(budget=budget)
-    batch_loss = whole if num_batches > 1 else None
+    batch_loss = whole if num_batches > 1 or state.sampling is not None else None
     if num_batches > 1 and not isinstance(loss, Objective):
         size = math.ceil(count_rows(data) / num_batches)
         batch_loss = restrict(loss, set_aside, params, data, args, batch_size=size)
@@ -184,6 +208,29 @@ def _trace_losses(
         held_out = held_out.changed(budget=budget, weight_decay=None)
         validation = Validation(held_out, arrays_only(validation))
     return whole, batch_loss, arrays_only(data), arrays_only(args), validation
+
+
+def _balanced_groups(loss: Callable, balance: Any) -> tuple[bool, ...] | None:
+    if balance is False or balance is None:
+        return None
+    if not isinstance(loss, Objective):
+        raise TypeError(
+            "balance needs groups, which a plain function hides. Pass a dict of residual "
+            "functions to bp.squared_error."
+        )
+    return loss.choose(balance)
+
+
+def _initial_weights(loss: Any, state: FitState) -> dict[Any, Any]:
+    cast = lambda weight: weight.astype(state.best_score.dtype)
+    return {group.name: cast(w) for group, w in zip(loss.groups, loss.weights, strict=True)}
+
+
+def _evaluation_interval(given: int | None, state: FitState, num_batches: int) -> int:
+    if state.sampling is None:
+        return given if given and num_batches > 1 else num_batches
+    is_least_squares = read_on_host(state.optimizer).info is not None
+    return given or (EVALUATE_EVERY if is_least_squares else EVALUATE_OTHERS_EVERY)
 
 
 def _mesh_of_parameters(params: PyTree) -> contextlib.AbstractContextManager:
@@ -205,12 +252,12 @@ def _count(name: str, value: Any, least: int = 1) -> int:
     return min(int(value), _LARGEST_COUNT)
 
 
-def _check_needs(name: str, count: Any, needed: str, given: Any) -> None:
+def _check_needs(name: str, count: Any, needed: str, is_given: bool) -> None:
     if count is None:
         return
     _count(name, count)
-    if given is None:
-        raise ValueError(f"{name} has no effect without {needed}=.")
+    if not is_given:
+        raise ValueError(f"{name} has no effect without {needed}= or a sampler.")
 
 
 def _level(name: str, value: Any) -> Any:

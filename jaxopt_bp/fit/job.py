@@ -12,10 +12,12 @@ import optax
 from jaxopt_bp._contract import Sealed
 from jaxopt_bp._data import as_arrays, check_indexes, check_orientation, count_rows
 from jaxopt_bp._trees import PyTree, is_array, working_dtype
+from jaxopt_bp.fit.result import FitState
 from jaxopt_bp.fit.stopping import Goals
 from jaxopt_bp.linesearch.wolfe import scale_by_wolfe_linesearch
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.restricted import Restricted
+from jaxopt_bp.objectives.samplers import Samplers
 from jaxopt_bp.optimizers.levenberg_marquardt import levenberg_marquardt
 
 
@@ -30,8 +32,11 @@ class Job(NamedTuple):
     """The problem and the stopping rules. Every function of the user's is in it as a trace.
 
     Attributes:
-      batch_loss: The loss for a minibatch, or None.
+      batch_loss: The loss for a minibatch or a draw, or None.
       num_batches: 1 for the full batch.
+      samplers: What draws the rows of each step, or None. `data` then has their held-out rows.
+      first_share: The share of those rows that the first steps take.
+      balance: For each group whether it is balanced, or None.
       move: The optimizer's part of a step, which `steps.with_optimizer` puts in.
     """
 
@@ -44,7 +49,15 @@ class Job(NamedTuple):
     num_batches: int
     evaluate_every: Any
     record_params: bool
+    samplers: Samplers | None = None
+    first_share: float = 1.0
+    balance: tuple[bool, ...] | None = None
     move: Any = None
+
+    @property
+    def changes_rows(self) -> bool:
+        """Whether each step sees other rows."""
+        return self.batch_loss is not None
 
     @property
     def objective(self) -> Objective | None:
@@ -58,6 +71,26 @@ class Job(NamedTuple):
     def with_repairs(self) -> "Job":
         batch_loss = self.batch_loss and self.batch_loss.changed(repairs=True)
         return self._replace(loss=self.loss.changed(repairs=True), batch_loss=batch_loss)
+
+    def weighted(self, weights: dict[Any, jax.Array] | None) -> "Job":
+        """With the weights that `balance` has found, if any. Validation keeps the user's."""
+        if weights is None or self.objective is None:
+            return self
+        ordered = tuple(weights[group.name] for group in self.objective.groups)
+        batch_loss = self.batch_loss and self.batch_loss.changed(weights=ordered)
+        return self._replace(loss=self.loss.changed(weights=ordered), batch_loss=batch_loss)
+
+    def balanced_weights(self, params: PyTree) -> dict[Any, jax.Array]:
+        assert self.objective is not None and self.balance is not None
+        inputs = self.objective.split(self.data), self.args
+        return self.objective.balanced_weights(self.loss.complete, params, inputs, self.balance)
+
+    def share(self, state: FitState) -> jax.Array | None:
+        """The share of the samplers' rows that the next step takes."""
+        if state.sampling is None:
+            return None
+        share = (state.sampling.growth * self.first_share).clip(max=1)
+        return share.astype(state.sampling.mark.dtype)
 
     def full_loss(self, params: PyTree) -> jax.Array:
         hint = " If these are residuals, wrap the function in bp.squared_error."

@@ -50,7 +50,7 @@ def run_whole(job: Job, run: Run, max_steps: int) -> tuple[Run, History]:
 
     def advance_and_review(carry: tuple[Run, History]) -> tuple[Run, History]:
         run, history = _advance(job, *carry, -1, max_steps)
-        if job.num_batches > 1:
+        if job.changes_rows:
             return run, history
         is_due = run.status == TO_BE_CHECKED
         return rarely(is_due, lambda: review(job, run, start), lambda: run, _LEAST_REVIEWS), history
@@ -62,7 +62,7 @@ def run_whole(job: Job, run: Run, max_steps: int) -> tuple[Run, History]:
 @jit_arrays
 def finish_minibatches(job: Job, run: Run) -> Run:
     """Evaluates the last point too, which may lie between two evaluations."""
-    last = evaluate(job, run)
+    last = evaluate(job.weighted(run.state.weights), run)
     # Patience counts the regular evaluations alone.
     status = status_of(job, last._replace(state=run.state))
     return last._replace(status=jnp.where(run.status == RUNNING, status, run.status))

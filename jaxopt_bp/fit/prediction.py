@@ -1,6 +1,7 @@
 """Whether a fit's accuracy survives the precision at which its user will predict."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -13,7 +14,7 @@ from jaxopt_bp.objectives.restricted import Restricted
 
 
 def check_default_precision(
-    job: Job, retrace: Callable[[], Restricted], params: PyTree, loss: float
+    job: Job, retrace: Callable[[], Restricted], weights: Any, params: PyTree, loss: float
 ) -> str | None:
     """Advice, if rounded products would double this `loss`. `retrace` gives the loss with those."""
     setting = jax.default_matmul_precision.value
@@ -23,7 +24,7 @@ def check_default_precision(
     traces = job.objective.traces if job.objective else (job.loss.loss,)
     if is_exact or not any(isinstance(each, Traced) and _multiplies(each) for each in traces):
         return None
-    rounded = float(_evaluate(job._replace(loss=retrace()), params))
+    rounded = float(_evaluate(job._replace(loss=retrace()).weighted(weights), params))
     if not rounded - loss > abs(loss):
         return None
     return (

@@ -3,7 +3,8 @@
 import dataclasses
 import enum
 import html
-from typing import Any, NamedTuple
+from collections import namedtuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.core
@@ -21,7 +22,7 @@ class Status(enum.IntEnum):
       CONVERGED: It is at a minimum, or met `target_loss` or `tolerance`.
       STALLED: No step lowers the loss, yet a target is unmet or this is not a minimum.
       MAX_STEPS: It used up `max_steps`. Continue with `state=`.
-      VALIDATION: The validation loss stopped improving.
+      VALIDATION: The validation loss stopped improving, or that on a sampler's held-out rows.
       NON_FINITE: The loss or its gradient is NaN or infinite.
       INTERRUPTED: Ctrl-C or the callback ended it.
       ERROR: A step raised an exception, which is `result.error`.
@@ -42,12 +43,16 @@ class History(NamedTuple):
     A field is None where the fit has no such quantity.
 
     Attributes:
-      loss: The loss on all the data. Between evaluations of a minibatch fit it repeats.
+      loss: The loss on all the data, or on the samplers' held-out rows. With those or with
+        minibatches it repeats between evaluations.
       validation: The validation loss, likewise.
-      batch_loss: The loss on the minibatch that led to this point, before the step.
+      batch_loss: The loss on the minibatch that led to this point, before the step. For a
+        least-squares method on samplers, that after the step.
       damping: The optimizer's damping.
       learning_rate: The optimizer's learning rate or step length.
       params: With `record_params`, the trainable parameters, stacked along a first axis.
+      weights: With `balance`, a dict of the groups' weights, by which `loss` is measured.
+      share: With samplers, the share of their rows that the next step may keep to.
     """
 
     loss: Any
@@ -56,6 +61,8 @@ class History(NamedTuple):
     damping: Any = None
     learning_rate: Any = None
     params: PyTree = None
+    weights: Any = None
+    share: Any = None
 
 
 class FitState(NamedTuple):
@@ -65,7 +72,7 @@ class FitState(NamedTuple):
       params: The last trainable parameters, with None for leaves that are set aside.
       optimizer: The optimizer's state.
       step: Steps taken in all calls.
-      key: The raw data of the key that orders minibatches.
+      key: The raw data of the key that orders minibatches and feeds samplers.
       best_params: The best trainable parameters so far.
       best_score: Their validation loss, or else their loss.
       since_best: Evaluations since then, which `patience` limits.
@@ -78,6 +85,33 @@ class FitState(NamedTuple):
     best_params: PyTree
     best_score: jax.Array
     since_best: jax.Array
+
+    @property
+    def sampling(self) -> Any:
+        return None
+
+    @property
+    def weights(self) -> Any:
+        return None
+
+
+class AdaptiveFitState(namedtuple("AdaptiveFitState", [*FitState._fields, "sampling", "weights"])):
+    """The `FitState` of a fit with samplers or `balance`. Orbax refuses even an empty new field.
+
+    Attributes:
+      sampling: With samplers, a `Sampling`; otherwise None.
+      weights: With `balance`, a dict of the groups' weights; otherwise None.
+    """
+
+    __slots__ = ()
+
+
+def extended(state: FitState, sampling: Any, weights: Any) -> FitState:
+    """`state` with these two, in the shorter form if both are None."""
+    common = state[: len(FitState._fields)]
+    if sampling is None and weights is None:
+        return FitState(*common)
+    return cast(FitState, AdaptiveFitState(*common, sampling, weights))
 
 
 @jax.tree_util.register_dataclass
@@ -158,6 +192,9 @@ class FitResult:
         if self.history.validation is not None:
             best = np.fmin(self.state.best_score, np.asarray(self.history.validation)[steps])
             rows.append(("validation", f"{best:.6g} at params, its lowest"))
+        if self.state.weights is not None:
+            weights = (f"{name} {float(w):.3g}" for name, w in self.state.weights.items())
+            rows.append(("weights", ", ".join(weights)))
         if names := name_coordinates(self.state.params, self._without_effect):
             rows.append(("no effect", ", ".join(names)))
         if evidence := read_on_host(self.state.optimizer).evidence:
@@ -189,6 +226,8 @@ class FitResult:
                 )
             case Status.MAX_STEPS:
                 return "out of steps; continue with state=result.state"
+            case Status.VALIDATION if self.history.validation is None:
+                return "the loss on held-out rows has levelled off; params are its best"
             case Status.VALIDATION:
                 return "the validation loss stopped improving; params are its best"
             case Status.NON_FINITE if self.num_steps == 0:

@@ -36,6 +36,7 @@ class _Network(NamedTuple):
 def review(job: Job, run: Run, start: PyTree) -> Run:
     """Decides on a run that is TO_BE_CHECKED. Most least-squares fits need not compile this."""
     state, report = run.state, read_report(run.state.optimizer)
+    job = job.weighted(state.weights)
     network = _find_network(job, state.params)
     if report.info is None:
         # Any other optimizer may be sitting out a warm-up or an accumulation of gradients.

@@ -11,7 +11,7 @@ import optax
 from jaxopt_bp._compile import filled_on_host, jit_arrays, output_types, retraced
 from jaxopt_bp._contract import Sealed
 from jaxopt_bp._placement import committed_leaf
-from jaxopt_bp._report import read_on_host, read_report, reports_loss
+from jaxopt_bp._report import read_on_host, read_report, reports_loss, scalars_on_host
 from jaxopt_bp._trees import PyTree, is_known, rounding_unit, working_dtype
 from jaxopt_bp.fit import states
 from jaxopt_bp.fit.job import Job, with_slow_weights
@@ -101,13 +101,17 @@ def blank_run(job: Job, state: FitState) -> Run:
 def first_run(job: Job, state: FitState, best: Any) -> Run:
     """`best` has the loss and the validation loss of the best point, if a step has been taken."""
     params, grad, finite = state.params, None, True
+    if job.balance is not None:
+        weights = job.weighted(state.weights).balanced_weights(params)
+        state = state._replace(weights=optax.tree.where(state.step > 0, state.weights, weights))
+        job = job.weighted(state.weights)
     if job.objective is None:
         with advising():
             check_plain_loss(job.full_loss, params)
     states.check_accumulation(state.optimizer)
-    if job.num_batches > 1:
+    if job.changes_rows:
         states.check_takes_minibatches(state.optimizer)
-    if job.num_batches > 1 or reports_loss(state.optimizer):
+    if job.changes_rows or reports_loss(state.optimizer):
         loss = job.full_loss(params)
     else:
         loss, grad = value_and_grad(job.full_loss, params)
@@ -117,11 +121,11 @@ def first_run(job: Job, state: FitState, best: Any) -> Run:
     best_loss = pick(0, loss)
     best_validation = None if validation is None else pick(1, validation)
     run = Run(
-        state=_rescore(job, state, _score(state, best_loss, best_validation)),
+        state=_rescore(job, state, _score(state, best_loss, best_validation), best_loss),
         loss=loss,
         validation=validation,
         grad=grad,
-        batch_loss=jnp.full_like(loss, jnp.nan) if job.num_batches > 1 else None,
+        batch_loss=jnp.full_like(loss, jnp.nan) if job.changes_rows else None,
         best_loss=best_loss,
         steps=jnp.int32(0),
         progress=initial_progress(loss),
@@ -173,6 +177,8 @@ def history_entry(job: Job, run: Run) -> History:
         damping=report.damping,
         learning_rate=report.learning_rate,
         params=run.state.params if job.record_params else None,
+        weights=run.state.weights,
+        share=job.share(scalars_on_host(run.state)),
     )
 
 
@@ -189,10 +195,13 @@ def _score(state: FitState, loss: jax.Array, validation: jax.Array | None) -> ja
     return jnp.where(usable, score, jnp.inf).astype(state.best_score.dtype)
 
 
-def _rescore(job: Job, state: FitState, score: jax.Array) -> FitState:
+def _rescore(job: Job, state: FitState, score: jax.Array, loss: jax.Array) -> FitState:
     """Patience starts anew if the measure has changed, or if it was what ended the last call."""
     keeps_waiting = jnp.isclose(score, state.best_score, rounding_unit(score) ** 0.5, atol=0)
     if job.goals.patience is not None:
         keeps_waiting &= state.since_best < job.goals.patience
+    if (sampling := state.sampling) is not None:
+        goes_on = keeps_waiting & ~sampling.is_level
+        state = state._replace(sampling=optax.tree.where(goes_on, sampling, sampling.anew(loss)))
     since_best = jnp.where(keeps_waiting, state.since_best, 0)
     return state._replace(best_score=score, since_best=since_best)

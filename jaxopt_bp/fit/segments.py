@@ -220,7 +220,8 @@ class _Fit:
 
     def precision_advice(self, retrace: Callable[[], Restricted]) -> str | None:
         best = self._run.state.best_params, _host(self._run.best_loss)
-        return check_default_precision(self._job, retrace, *best) if self.steps else None
+        weights = self._run.state.weights
+        return check_default_precision(self._job, retrace, weights, *best) if self.steps else None
 
     def snapshot(self) -> Snapshot:
         run = self._run
@@ -239,7 +240,7 @@ class _Fit:
 
         job, run = self._job, self._run
         history, state = jax.tree.map(join, *self._pieces), run.state
-        if job.num_batches > 1 and self.error is None:
+        if job.changes_rows and self.error is None:
             run = loop.finish_minibatches(job, run)
             history.loss[self.steps] = run.loss
             if run.validation is not None:

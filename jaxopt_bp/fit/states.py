@@ -1,6 +1,6 @@
 """Checks that an optimizer's state suits a call of `fit`."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import optax
 from jaxopt_bp._packing import packed_like, unpacked
 from jaxopt_bp._report import all_records, read_report
 from jaxopt_bp._trees import PyTree
-from jaxopt_bp.fit.result import FitState
+from jaxopt_bp.fit.result import AdaptiveFitState, FitState, extended
 
 
 def takes_full_params(state: PyTree) -> bool:
@@ -23,7 +23,8 @@ def check_takes_minibatches(state: PyTree) -> None:
     if culprits := [each for each in all_records(state) if read_report(each).full_batch_only]:
         raise ValueError(
             f"This optimizer ({type(culprits[-1]).__name__}) needs the full batch in every step. "
-            "Drop batch_size, or use bp.levenberg_marquardt(), bp.momentum() or optax.adam()."
+            "Drop batch_size and samplers, or use bp.levenberg_marquardt(), bp.momentum() or "
+            "optax.adam()."
         )
 
 
@@ -40,15 +41,20 @@ def check_accumulation(state: PyTree) -> None:
 
 def resumed(stored: Any, fresh: FitState) -> FitState:
     """`stored`, if it can stand in for the `fresh` state of this call."""
-    if not isinstance(stored, FitState):
+    if not isinstance(stored, FitState | AdaptiveFitState):
         raise TypeError(
             f"state must be result.state of an earlier fit, not {type(stored).__name__}. Restore "
             "a checkpoint into fit(..., max_steps=0).state, which has the right form, or pass "
             "both to bp.upgrade_state."
         )
+    stored = cast(FitState, stored)
     _check_same_kind(stored.params, unpacked(fresh.params), "other parameters")
     _check_same_kind(stored.optimizer, unpacked(fresh.optimizer), "another optimizer")
-    return packed_like(stored, fresh)
+    # Samplers and `balance` may come and go between calls.
+    pairs = zip((stored.sampling, stored.weights), (fresh.sampling, fresh.weights), strict=True)
+    form = lambda tree: jax.tree.structure(unpacked(tree))
+    kept = [old if form(old) == form(new) else unpacked(new) for old, new in pairs]
+    return packed_like(extended(stored, *kept), fresh)
 
 
 def _check_same_kind(stored: PyTree, fresh: PyTree, what: str) -> None:

@@ -12,7 +12,8 @@ from jaxopt_bp._contract import Hints, Sealed
 from jaxopt_bp._report import Report, read_on_host, read_report, reports_loss
 from jaxopt_bp._trees import PyTree, rounding_unit
 from jaxopt_bp.fit import states
-from jaxopt_bp.fit.batches import take_batch
+from jaxopt_bp.fit.balancing import rebalanced
+from jaxopt_bp.fit.batches import rows_of_step
 from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.result import Status
 from jaxopt_bp.fit.run import Run, note_best, value_and_grad
@@ -42,7 +43,9 @@ def _never_moved(move: Traced, job: Job, run: Run) -> tuple[int, ...]:
 
 
 def step(job: Job, run: Run) -> Run:
-    return (_minibatch_step if job.num_batches > 1 else _full_step)(job, run)
+    take = _minibatch_step if job.changes_rows else _full_step
+    run = take(job.weighted(run.state.weights), run)
+    return run if job.balance is None else rebalanced(job, run)
 
 
 def evaluate(job: Job, run: Run) -> Run:
@@ -55,6 +58,8 @@ def evaluate(job: Job, run: Run) -> Run:
 def status_of(job: Job, run: Run, **findings: Any) -> jax.Array:
     state = run.state
     counts = {"slow": run.progress.slow, "since_best": state.since_best}
+    if state.sampling is not None:
+        counts["is_level"] = state.sampling.is_level
     return decide(job.goals, state.params, run.loss, **counts, **findings)
 
 
@@ -108,13 +113,22 @@ def _minibatch_step(job: Job, run: Run) -> Run:
     run = _count(run._replace(batch_loss=value.astype(run.loss.dtype)), True)
     due = run.state.step % job.evaluate_every == 0
     # The optimizer's state stays outside the `cond`, which would copy it.
-    judged = lambda: _scores(optax.tree.where(due, evaluate(job, run), run))
+    judged = lambda: _scores(optax.tree.where(due, _with_sampling(job, evaluate(job, run)), run))
     scores = jax.lax.cond(any_in_batch(due), judged, lambda: _scores(run))
     kept = {"params": run.state.params, "optimizer": run.state.optimizer}
     run = scores._replace(state=scores.state._replace(**kept))
     info = read_report(run.state.optimizer).info
     finite = jnp.isfinite(value + total_size(run.state.params)) & (info is None or info.finite)
     return run._replace(status=status_of(job, run, finite=finite))
+
+
+def _with_sampling(job: Job, run: Run) -> Run:
+    state = run.state
+    if state.sampling is None:
+        return run
+    age = state.step // job.evaluate_every
+    sampling = state.sampling.after(run.best_loss, run.batch_loss, job.first_share, age)
+    return run._replace(state=state._replace(sampling=sampling))
 
 
 def _scores(run: Run) -> Run:
@@ -130,17 +144,18 @@ def _move(
     optimizer: Any, frozen: tuple[int, ...], job: Job, run: Run
 ) -> tuple[PyTree, PyTree, Any]:
     """The next parameters and optimizer state, and the loss on the batch before them."""
+    job = job.weighted(run.state.weights)
     state, value, grad, loss_fn, data = run.state, run.loss, run.grad, job.loss, job.data
     keywords: dict[str, Any] = {}
     if job.batch_loss is not None:
-        loss_fn, data = take_batch(job.batch_loss, data, job.num_batches, state.key, state.step)
+        loss_fn, data, hints = rows_of_step(job, state)
         on_batch = job._replace(loss=loss_fn, data=data).full_loss
-        if reports_loss(state.optimizer):
-            value = on_batch(state.params)
-        else:
+        if not reports_loss(state.optimizer):
             value, grad = value_and_grad(on_batch, state.params)
+        elif job.samplers is None:
+            value = on_batch(state.params)
         if read_report(state.optimizer).reads_hints:
-            keywords.update(hints=Hints(minibatch=True))
+            keywords.update(hints=hints)
     elif reports_loss(state.optimizer):
         is_running = run.status == RUNNING
         keywords.update(hints=Hints(wanted=is_running | ~is_mapped(is_running)))
@@ -157,6 +172,8 @@ def _move(
     # Some optimizers let a wider loss widen their state, which a loop cannot carry.
     narrow = lambda new, old: new if jnp.result_type(new) == old.dtype else new.astype(old.dtype)
     after = jax.tree.map(narrow, after, state.optimizer)
+    if job.samplers is not None and (info := read_report(after).info) is not None:
+        value = info.loss
     return optax.apply_updates(state.params, updates), after, value
 
 

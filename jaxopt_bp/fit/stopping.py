@@ -117,6 +117,7 @@ def decide(
     at_minimum: Any = False,
     slow: Any = 0,
     since_best: Any = 0,
+    is_level: Any = False,
 ) -> jax.Array:
     """The status, or RUNNING. `ended` says that the optimizer can make no more progress."""
     rules = [(~(jnp.isfinite(loss) & finite), Status.NON_FINITE)]
@@ -130,6 +131,8 @@ def decide(
         satisfied = False
     if goals.patience is not None:
         rules.append((since_best >= goals.patience, Status.VALIDATION))
+    elif is_level is not False:
+        rules.append((is_level, Status.VALIDATION if goals.target_loss is None else Status.STALLED))
     rules += [(ended & satisfied, Status.CONVERGED), (ended, Status.STALLED)]
     status = jnp.int32(RUNNING)
     for holds, outcome in reversed(rules):

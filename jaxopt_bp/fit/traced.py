@@ -42,7 +42,7 @@ def fit_traced(
         run = start(job, state, is_resumed)
         _check_history_size(history_entry(job, run), max_steps)
         run, history = loop.run_whole(with_optimizer(job, optimizer, run), run, max_steps)
-        if job.num_batches == 1:
+        if not job.changes_rows:
             return run, history, run.state
         last = loop.finish_minibatches(job, run)
         patch = lambda column, entry: None if entry is None else column.at[run.steps].set(entry)
@@ -60,7 +60,7 @@ def fit_traced(
     held = functools.partial(holding, report, start_params)
     is_minimum = run.at_minimum & (job.validation is None)
     best, loss = attach_derivatives(
-        lambda params: job.full_loss(held(params)),
+        lambda params: job.weighted(state.weights).full_loss(held(params)),
         run.state.best_params,
         run.best_loss,
         is_stationary=assume_stationary | (is_minimum & jnp.logical_not(report.regularized)),

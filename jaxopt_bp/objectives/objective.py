@@ -14,8 +14,10 @@ from jaxopt_bp._compile import Traced, arrays_only, full_precision, jit_arrays
 from jaxopt_bp._data import as_arrays, as_traced
 from jaxopt_bp._derivatives import may_need_repair
 from jaxopt_bp._trees import PyTree, is_inexact_array, split_leaves, to_real, working_dtype
+from jaxopt_bp.objectives.balance import balancing_factors
 from jaxopt_bp.objectives.criteria import Criterion
 from jaxopt_bp.objectives.leaves import learnable_leaves, misread_starts, refuse_start
+from jaxopt_bp.objectives.samplers import first_draw
 from jaxopt_bp.objectives.term import WHOLE_BYTES, Group, Term, bind_group, trace_group
 
 _STATIC = {"static": True}
@@ -73,6 +75,44 @@ class Objective:
             changes["weight_decay"] = jax.tree.map(convert, weight_decay)
         return dataclasses.replace(self, **changes)
 
+    def balanced(
+        self, params: PyTree, data: PyTree = None, args: PyTree = None, groups: Any = True
+    ) -> "Objective":
+        """A copy in which each group adds the same trace to the curvature JᵀJ at `params`.
+
+        The first group keeps its weight. `groups` chooses as `balance` does in `fit`, which
+        repeats this as it goes. A sampler in `data` is drawn once.
+        """
+        chosen, params, args = self.choose(groups), _floats_as_arrays(params), as_traced(args)
+        parts = self.split(first_draw(data, params, has_groups=True))
+        inputs = arrays_only(params), parts, arrays_only(args)
+        weights = _balanced_weights(self.traced(params, parts, args), *inputs, chosen)
+        return self.replace(weights=weights)
+
+    def choose(self, groups: Any) -> tuple[bool, ...]:
+        """For each group, whether `balance=groups` includes it."""
+        if isinstance(groups, list | tuple | set | str):
+            named = dict.fromkeys([groups] if isinstance(groups, str) else groups, True)
+            groups = {group.name: False for group in self.groups} | named
+        groups = {} if groups is True else groups
+        self._check_keys("balance", groups, complete=False)
+        return tuple(bool(groups.get(group.name, True)) for group in self.groups)
+
+    def balanced_weights(
+        self, complete: Callable, params: PyTree, inputs: tuple, chosen: tuple[bool, ...]
+    ) -> dict[Any, jax.Array]:
+        """Of a traced objective, at `complete(params)` on `inputs`: the groups' data, and args."""
+        leaves, rebuild = split_leaves(params, is_inexact_array)
+        terms = self.bind(lambda leaves: complete(rebuild(leaves)), leaves, *inputs)
+        factors = jax.lax.stop_gradient(balancing_factors(terms, leaves, chosen))
+        entries = zip(self.groups, self.weights, factors, strict=True)
+        dtype = working_dtype(leaves)
+        return {group.name: (weight * factor).astype(dtype) for group, weight, factor in entries}
+
+    @property
+    def has_groups(self) -> bool:
+        return self.groups[0].name is not None
+
     def traced(
         self, params: PyTree, parts: list[PyTree], args: PyTree, precision: Any = full_precision
     ) -> "Objective":
@@ -112,7 +152,7 @@ class Objective:
         convert = lambda group, part: as_arrays(
             part, group.label(name), by_row=group.per_example and not self.traces
         )
-        if self.groups[0].name is None:
+        if not self.has_groups:
             return [convert(self.groups[0], data)]
         if data is None:
             return [None] * len(self.groups)
@@ -121,7 +161,7 @@ class Objective:
 
     def join(self, parts: list[PyTree]) -> PyTree:
         """Undoes `split`."""
-        if self.groups[0].name is None:
+        if not self.has_groups:
             return parts[0]
         return {group.name: part for group, part in zip(self.groups, parts, strict=True)}
 
@@ -185,6 +225,13 @@ def _evaluate(
     values = [term.weight * jnp.sum(term.losses(leaves, objective.budget)) for term in terms]
     loss = sum(values[1:], values[0]) + objective.penalty(params)
     return loss, values
+
+
+@jit_arrays
+def _balanced_weights(
+    objective: Objective, params: PyTree, parts: list[PyTree], args: PyTree, chosen: tuple
+) -> dict[Any, jax.Array]:
+    return objective.balanced_weights(lambda params: params, params, (parts, args), chosen)
 
 
 def broadcast_prefix(name: str, prefix: PyTree, params: PyTree) -> list[Any]:

@@ -57,6 +57,7 @@ class Term(NamedTuple):
       weight: One number, or one for each example, which is then its last leaf too.
       is_mappable: It can be under `jax.vmap`, which some callbacks cannot.
       repairs: Finite differences stand in for its derivatives where those are not finite.
+      is_drawn: Its rows come from a sampler, so that a step may take only some.
     """
 
     function: Callable[[list[jax.Array], PyTree], jax.Array]
@@ -67,6 +68,7 @@ class Term(NamedTuple):
     weight: jax.Array
     is_mappable: bool
     repairs: bool
+    is_drawn: bool = False
 
     @property
     def num_outputs(self) -> int:
@@ -76,8 +78,11 @@ class Term(NamedTuple):
         """By the program, which has fewer operations to differentiate than the function."""
         return self.program.run([*leaves, *jax.tree.leaves(example)])[0][0]
 
-    def weight_of(self, example: PyTree) -> jax.Array:
-        return jax.tree.leaves(example)[-1] if self.weight.ndim else self.weight
+    def whiten(self, outputs: jax.Array, example: PyTree) -> jax.Array:
+        """A linear map of `outputs` whose Jacobian J makes JᵀJ the curvature of half the loss."""
+        weight = jax.tree.leaves(example)[-1] if self.weight.ndim else self.weight
+        scale = self.criterion.row_scale(jax.lax.stop_gradient(outputs))
+        return jnp.sqrt(weight) * scale * self.criterion.centre(outputs)
 
     def modes(self, leaves: list[jax.Array]) -> Modes:
         if not self.program.contains(Kind.UNKNOWN):

@@ -11,7 +11,7 @@ from jaxopt_bp._batching import in_blocks
 from jaxopt_bp._contract import Call
 from jaxopt_bp._report import StepInfo
 from jaxopt_bp._trees import PyTree, working_dtype
-from jaxopt_bp.curvature import LinearModel, bind, find_hardware, linearize, make_plan
+from jaxopt_bp.curvature import LinearModel, Share, bind, find_hardware, linearize, make_plan
 from jaxopt_bp.curvature.sharding import Devices, on_devices, place_like
 from jaxopt_bp.objectives.restricted import find_objective
 from jaxopt_bp.optimizers.frozen import free_leaves
@@ -83,9 +83,10 @@ def on_linear_model[S](
     def run(params: PyTree, data: PyTree, shared: Any, devices: Devices) -> tuple[PyTree, S]:
         call, args, operands = shared
         objective, fill_in = find_objective(method, call.value_fn)
-        problem = bind(objective, params, data, args, lambda p: fill_in(call.complete(p)), devices)
+        complete = lambda params: fill_in(call.complete(params))
+        problem = bind(objective, params, data, args, complete, devices, call.hints.drawn)
         plan = make_plan(problem, find_hardware(hardware), solver, memory_limit)
-        step = lambda: body(linearize(problem, plan), *operands)
+        step = lambda: body(linearize(problem, plan, Share(*call.hints.share)), *operands)
         return step() if plan.fits_at_once is None else in_blocks(step, plan.fits_at_once)
 
     shared = call._replace(keywords={}, grad=None), keywords.get("args"), operands

@@ -31,11 +31,12 @@ class Primal(System):
         counts = [
             jnp.ceil(jnp.minimum(share, 1) * j.num_chunks).astype(jnp.int32)
             if j.plan.sampled
-            else j.num_chunks
+            else j.num_active
             for j in model.jacobians
         ]
         self._terms = list(zip(model.jacobians, counts, strict=True))
-        self.sampled = functools.reduce(operator.or_, [c < j.num_chunks for j, c in self._terms])
+        lacks_rows = [count < j.num_chunks for j, count in self._terms if j.plan.sampled]
+        self.sampled = functools.reduce(operator.or_, lacks_rows, False)
         self._work = 1 if self.sampled is False else jnp.minimum(share, 1)
 
         def plain() -> tuple[jax.Array, jax.Array, Any]:
@@ -107,7 +108,7 @@ class Primal(System):
                 return gram.gram_blocks(rows, jacobian.plan.structured)
 
             matrix = gram.assemble(jacobian.sum_chunks(blocks, count, self._seed))
-            return matrix.ravel() * (jacobian.num_chunks / jnp.asarray(count, dtype))
+            return matrix.ravel() * (jacobian.num_active / jnp.asarray(count, dtype))
 
         return self._model.devices.total(one(*term) for term in self._terms)
 
@@ -115,7 +116,7 @@ class Primal(System):
         model = self._model
         upper = jnp.zeros((model.layout.size,) * 2, model.layout.dtype)
         for jacobian, count in self._terms:
-            weight = jnp.sqrt(jacobian.num_chunks / jnp.asarray(count, upper.dtype))
+            weight = jnp.sqrt(jacobian.num_active / jnp.asarray(count, upper.dtype))
 
             def absorb(
                 index: Any, upper: Any, jacobian: Jacobian = jacobian, weight: Any = weight

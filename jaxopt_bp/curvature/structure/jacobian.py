@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_bp._batching import any_in_batch, scattered_rows
+from jaxopt_bp._batching import any_in_batch, scattered_rows, sum_over
 from jaxopt_bp._derivatives import Modes
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.curvature.structure import rows as row_ops
@@ -33,6 +33,7 @@ class TermPlan(NamedTuple):
       structured: Its share of JᵀJ is large enough to be worth many blocks.
       sampled: That share may be estimated from some of the chunks.
       modes: How it is differentiated.
+      portions: Into how many chunks a sampler's rows are cut, of which a step takes some; or 0.
     """
 
     keep_rows: bool
@@ -42,6 +43,7 @@ class TermPlan(NamedTuple):
     structured: bool
     sampled: bool
     modes: Modes
+    portions: int = 0
 
 
 type Member = tuple[Term, dict[int, Layer], TermPlan]
@@ -55,6 +57,7 @@ class Jacobian:
     Attributes:
       outputs: The term's outputs at the parameters.
       kept: All rows, where the plan keeps them.
+      num_active: How many of its `num_chunks` chunks of rows count.
     """
 
     def __init__(
@@ -62,6 +65,8 @@ class Jacobian:
     ) -> None:
         self.term, self.layout, self.plan, self._layers = term, layout, plan, layers
         self.num_chunks = math.ceil(term.num_rows / plan.chunk)
+        self.num_active: Any = self.num_chunks
+        self._weight = term.weight
         self.kept: Rows | None = None
         if plan.keep_rows:
             self.kept, self.outputs = self._rows(term.rows, term.num_rows)
@@ -71,11 +76,11 @@ class Jacobian:
 
     def judge(self, outputs: jax.Array, unit: Any) -> tuple[jax.Array, jax.Array]:
         """The loss of `outputs` over unit², and their residuals over `unit`, whitened as here."""
-        term, unit = self.term, jnp.asarray(unit, outputs.dtype)
+        term, weight, unit = self.term, self._weight, jnp.asarray(unit, outputs.dtype)
         values = jax.vmap(term.criterion.value, (1, 0, None))(outputs, term.rows, unit)
         slopes = jax.vmap(jax.grad(term.criterion.value), (1, 0), 1)(outputs, term.rows)
-        residuals = jnp.sqrt(term.weight) / 2 * slopes / self._scale / unit
-        loss = term.weight @ values if term.weight.ndim else term.weight * jnp.sum(values)
+        residuals = jnp.sqrt(weight) / 2 * slopes / self._scale / unit
+        loss = weight @ values if weight.ndim else weight * jnp.sum(values)
         return loss, residuals.astype(self.layout.dtype)
 
     def vjp(self, residuals: jax.Array) -> jax.Array:
@@ -135,12 +140,8 @@ class Jacobian:
         """The sum of `function` over the first `count` chunks, by default all."""
         if self.num_chunks == 1:
             return function(self.chunk(0))
-        # Under `jit`, the trace that finds the shapes serves the loop too.
-        of_chunk = jax.jit(lambda index: function(self.chunk(index, seed)), inline=True)
-        zero = jax.tree.map(jnp.zeros_like, of_chunk.eval_shape(jnp.int32(0)))
-        add = lambda index, total: jax.tree.map(jnp.add, total, of_chunk(index))
-        stop = jnp.asarray(self.num_chunks if count is None else count, jnp.int32)
-        return jax.lax.fori_loop(jnp.int32(0), stop, add, zero)
+        count = self.num_active if count is None else count
+        return sum_over(lambda index: function(self.chunk(index, seed)), count)
 
     def _rows(self, examples: PyTree, count: int) -> tuple[Rows, jax.Array]:
         how = self.term, self.layout, self._layers, self.plan.modes
@@ -169,7 +170,7 @@ class Jacobian:
             return lambda v: row_ops.jvp(kept, layout.split(v)), lambda u: row_ops.vjp(kept, u)
 
         def whitened(leaves: list[jax.Array]) -> jax.Array:
-            one = lambda example: row_ops.whiten(term, term.outputs(leaves, example), example)
+            one = lambda example: term.whiten(term.outputs(leaves, example), example)
             return term.map(one, examples, self.plan.block, 1).astype(layout.dtype)
 
         outputs, pullback = jax.vjp(whitened, layout.leaves)
@@ -224,7 +225,8 @@ class Joined(Jacobian):
         )
         self.term = self._terms[0]._replace(rows=None, num_rows=len(weights), weight=weights)
         most = min(sum(plan.chunk for _, _, plan in members), _JOINED_CHUNK)
-        self.num_chunks = math.ceil(len(weights) / most)
+        self.num_chunks = self.num_active = math.ceil(len(weights) / most)
+        self._weight = weights
         self.plan = members[0][2]._replace(chunk=math.ceil(len(weights) / self.num_chunks))
         self._scale = jax.vmap(self.term.criterion.row_scale, 1, 1)(self.outputs)
 
@@ -238,20 +240,16 @@ class Joined(Jacobian):
         return jnp.concatenate([fold(x) if self._is_plain else x for x in arrays], -1)
 
 
-def make_jacobians(members: list[Member], layout: Layout) -> list[tuple[Jacobian, list[int]]]:
-    """A Jacobian for each term or set of like terms, with the indices of those."""
+def like_small_terms(members: list[Member]) -> list[list[int]]:
+    """The indices of each set of terms that is worth joining."""
     sets: dict[Any, list[int]] = {}
     for index, (term, layers, plan) in enumerate(members):
         uses = tuple((leaf, num_vectors(term.program, layer)) for leaf, layer in layers.items())
         is_small = plan.keep_rows and not (plan.structured or plan.sampled or term.weight.ndim)
-        is_small &= isinstance(term.criterion, Squares)
+        is_small &= isinstance(term.criterion, Squares) and not plan.portions
         form = term.weight.dtype, uses, uses and term.num_outputs
         sets.setdefault(form if is_small else index, []).append(index)
-    joined = [indices for indices in sets.values() if len(indices) >= _LEAST_JOINED]
-    alone = sorted(set(range(len(members))).difference(*joined))
-    return [(Jacobian(members[i][0], layout, *members[i][1:]), [i]) for i in alone] + [
-        (Joined([members[i] for i in indices], layout), indices) for indices in joined
-    ]
+    return [indices for indices in sets.values() if len(indices) >= _LEAST_JOINED]
 
 
 def _unweighted(term: Term) -> Term:

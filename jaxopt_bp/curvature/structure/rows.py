@@ -95,12 +95,6 @@ def _contract_uses(left: jax.Array, right: jax.Array) -> jax.Array:
     return (jax.lax.collapse(left, 1) @ jax.lax.collapse(right, 1).T).ravel()
 
 
-def whiten(term: Term, outputs: jax.Array, example: PyTree) -> jax.Array:
-    """A linear map of `outputs` whose Jacobian J makes JᵀJ the curvature of half the loss."""
-    scale = term.criterion.row_scale(jax.lax.stop_gradient(outputs))
-    return jnp.sqrt(term.weight_of(example)) * scale * term.criterion.centre(outputs)
-
-
 def compute_rows(
     term: Term, layout: Layout, layers: dict[int, Layer], modes: Modes, examples: PyTree, count: int
 ) -> tuple[Rows, jax.Array]:
@@ -129,7 +123,7 @@ def compute_rows(
             ]
             sources = [use.source for use in uses]
             (outputs,), kept = program.run([*leaves, *jax.tree.leaves(example)], taps, sources)
-            return whiten(term, outputs, example), (outputs, dict(zip(sources, kept, strict=True)))
+            return term.whiten(outputs, example), (outputs, dict(zip(sources, kept, strict=True)))
 
         found = jacobian(tapped, point, term.num_outputs, modes, term.repairs)
         (of_taps, of_leaves), (outputs, sources) = found

@@ -78,7 +78,7 @@ def _outline(term: Term, num_leaves: int, known: dict[Hashable, int]) -> _Outlin
     is_small = lambda v: program.size(v) <= _MOST_LOOKED_UP and program.holds(v, jnp.number)
     kinds = [(program.types[value], -1 if is_small(value) else origins[value]) for value in handed]
     example = [program.types[value] for value in program.inputs[num_leaves:]]
-    key = jax.tree.structure(term.rows), *example, *steps, *kinds
+    key = jax.tree.structure(term.rows), term.is_drawn, *example, *steps, *kinds
     return _Outline(before, after, list(handed), [origins[value] for value in handed], key)
 
 
