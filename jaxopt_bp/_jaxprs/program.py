@@ -73,13 +73,17 @@ class Operation(NamedTuple):
         return equation_key(self.equation, RULE_DEPTH)
 
     @property
+    def name(self) -> str:
+        return self.equation.primitive.name
+
+    @property
     def is_loop(self) -> bool:
         """Whether it is a loop of unknown length."""
-        return self.equation.primitive.name == "while"
+        return self.name == "while"
 
     @property
     def is_power(self) -> bool:
-        return self.equation.primitive.name == "pow"
+        return self.name == "pow"
 
     @property
     def exponent(self) -> int:
@@ -93,6 +97,10 @@ class Operation(NamedTuple):
     def contracted_and_batched(self) -> tuple:
         """For a product, those axes of each operand."""
         return self.equation.params["dimension_numbers"]
+
+    @property
+    def summed_axes(self) -> tuple[int, ...]:
+        return tuple(self.equation.params["axes"])
 
     @property
     def source_axes(self) -> tuple[int, ...]:
@@ -173,7 +181,7 @@ class Program:
 
     def indexed_length(self, operation: Operation, place: int) -> int | None:
         """If that input is an index into one axis of the first, the length of this axis."""
-        name, shape = operation.equation.primitive.name, self.shape(operation.inputs[0])
+        name, shape = operation.name, self.shape(operation.inputs[0])
         if name == "gather" and place:
             axes = operation.equation.params["dimension_numbers"].start_index_map
             return shape[axes[0]] if len(axes) == 1 else None

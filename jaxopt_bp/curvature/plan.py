@@ -301,8 +301,8 @@ def _sizes(term: Term, layout: Layout, layers: dict) -> _Sizes:
             kept += part.size * outputs
             continue
         uses = num_vectors(term.program, layers[part.leaf])
-        kept += uses * (part.shape[0] + part.shape[1] * outputs)
-        if is_large_layer(part.shape[0], part.shape[1], uses, outputs):
+        kept += uses * part.shape[0] + (uses + part.has_norms) * part.shape[1] * outputs
+        if not part.has_norms and is_large_layer(part.shape[0], part.shape[1], uses, outputs):
             large.append(part)
     structured = sum(part.size for part in large)
     plain = layout.size - structured

@@ -10,6 +10,7 @@ from jaxopt_bp._packing import Packing
 from jaxopt_bp._trees import PyTree, is_inexact_array, mesh_of, split_leaves
 from jaxopt_bp.curvature.sharding import ONE_DEVICE, Devices
 from jaxopt_bp.curvature.structure.layout import Layout
+from jaxopt_bp.curvature.structure.rescaling import scaling_after_products
 from jaxopt_bp.curvature.structure.stacking import stack_like_terms
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.term import Term
@@ -93,7 +94,10 @@ def bind(
     parts = objective.split(data)
     objective = objective.traced(complete(params), parts, args)
     terms = objective.bind(from_leaves, leaves, parts, args)
-    terms = [term._replace(is_drawn=place in drawn) for place, term in enumerate(terms)]
+    terms = [
+        scaling_after_products(term, len(leaves))._replace(is_drawn=place in drawn)
+        for place, term in enumerate(terms)
+    ]
     if not devices.axes and mesh_of((leaves, parts)) is None:
         terms = stack_like_terms(terms, leaves)
     return Problem(objective, params, from_leaves, packing, terms, Layout(leaves, terms), devices)

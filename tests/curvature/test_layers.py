@@ -10,8 +10,10 @@ W, B, X = jnp.ones((3, 3)), jnp.ones(3), jnp.ones(3)
 
 def found(function):
     program = Program(function, W, B, X)
-    layer = find_layers(program, 2).get(0)
-    return layer and (layer.input_axis, layer.bias, num_vectors(program, layer))
+    layer = find_layers(program, 2)[0]
+    if isinstance(layer, str):
+        return layer
+    return layer.input_axis, layer.bias, num_vectors(program, layer)
 
 
 def second_derivative(w, b, x):
@@ -29,6 +31,9 @@ def second_derivative(w, b, x):
         (lambda w, b, x: jax.jit(jax.checkpoint(lambda w: x @ w))(w) + b, (0, 1, 1)),
         (lambda w, b, x: jnp.stack([x, x * x]) @ w + b, (0, 1, 2)),
         (lambda w, b, x: jnp.tanh(x @ w + b) @ w, (0, 1, 2)),
+        # Along the other axis, there is a vector for each of the three outputs.
+        (lambda w, b, x: (x @ w + b) @ w.T, (0, 1, 4)),
+        (lambda w, b, x: (x @ w) / jnp.linalg.norm(w, axis=0), (0, None, 1)),
         # The repeated tangent product is merged.
         (second_derivative, (0, 1, 2)),
         # The bias runs along the other axis, is scaled, is used twice, or shares its product.
@@ -45,7 +50,8 @@ def test_dense_layers_are_found(function, expected):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda w, b, x: (x @ w) @ w.T,
+        lambda w, b, x: (x @ w) / jnp.linalg.norm(w),
+        lambda w, b, x: (x / jnp.linalg.norm(w, axis=1)) @ w,
         lambda w, b, x: x @ (w @ w),
         lambda w, b, x: x @ (2 * w),
         lambda w, b, x: x @ w + w[0],
@@ -59,4 +65,4 @@ def test_dense_layers_are_found(function, expected):
     ],
 )
 def test_any_other_use_falls_back(function):
-    assert found(function) is None
+    assert isinstance(found(function), str)

@@ -65,7 +65,7 @@ class ConjugateGradient(System):
             rows = self._model.in_own_units(rows)
             layers = [part for place in self._layers if isinstance(part := rows[place], Outer)]
             moment = lambda factor: jax.lax.collapse(factor, 1) @ jax.lax.collapse(factor, 1).T
-            return squared_columns(rows), [tuple(map(moment, layer)) for layer in layers]
+            return squared_columns(rows), [tuple(map(moment, layer[:2])) for layer in layers]
 
         if jacobian.plan.rows_fit:
             return jacobian.sum_chunks(of_rows)

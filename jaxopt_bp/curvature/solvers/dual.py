@@ -33,8 +33,8 @@ class Dual(System):
         for part, *pieces in zip(model.layout.parts, *kept, strict=True):
             uses = max(p.inputs.shape[1] if isinstance(p, Outer) else part.size for p in pieces)
             if is_thin_in_dual(part.shape, uses):
-                flat = [_by_residual(piece, uses) for piece in pieces]
-                self._rows.append(jax.tree.map(lambda *x: jnp.concatenate(x, -1), *flat))
+                flat = [[_by_residual(piece, uses)] for piece in pieces]
+                self._rows += row_ops.map_examples(lambda *x: jnp.concatenate(x, -1), *flat)
             else:
                 self._rows.append(jnp.concatenate([*map(row_ops.expand, pieces)], 1)[:, None])
 
@@ -107,6 +107,12 @@ class _DualFactor(Factor):
             if not inputs.shape[1]:
                 return jnp.zeros(len(inputs) * len(sensitivities), root.dtype)
             totals = jnp.sum(jax.lax.map(of_pair, jnp.arange(inputs.shape[1] ** 2)), 0)
+            if part.radial is not None:
+                radial = part.radial[:, 0]
+                divided = radial @ inverse
+                mixed = jnp.tensordot(inputs, sensitivities * divided[:, None], ((1, 2), (1, 2)))
+                own = part.weights * jnp.sum(divided * radial, 1)
+                totals += jnp.sum(part.weights * (2 * mixed + own), 1)
             return jnp.repeat(totals / len(sensitivities), len(sensitivities))
 
         inverse = root.T @ root
@@ -145,6 +151,7 @@ class _DualFactor(Factor):
         plain = [row_ops.expand(part) for part in parts if not isinstance(part, Outer)]
         plain = jnp.concatenate(plain) if plain else None
         layers = [part for part in parts if isinstance(part, Outer) and part.inputs.shape[1]]
+        normalised = [_radial_factors(layer) for layer in layers if layer.radial is not None]
         height = self.model.plan.kernel_rows
 
         def stripe(start: Any) -> jax.Array:
@@ -154,8 +161,10 @@ class _DualFactor(Factor):
                 return jax.lax.optimization_barrier(left.T) @ right
 
             total = jnp.zeros((height, size), dtype) if plain is None else inner(plain, plain)
-            for inputs, sensitivities in layers:
+            for inputs, sensitivities, *_ in layers:
                 total = _add_layer(total, inner, inputs, sensitivities[:, :, 0])
+            for along, radial in normalised:
+                total += inner(along, radial) + inner(radial, along)
             return total
 
         def write(index: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -171,19 +180,30 @@ class _DualFactor(Factor):
         """The rows times √metric."""
         rows = jax.tree.map(lambda factor: factor.astype(dtype), self._rows)
         roots = self.model.layout.split(jnp.sqrt(self._metric).astype(dtype))
-        return [
-            part._replace(inputs=part.inputs * root[:, :1, None])
-            if isinstance(part, Outer)
-            else part * root.reshape(-1, 1, 1)
-            for part, root in zip(rows, roots, strict=True)
-        ]
+
+        def one(part: Outer | jax.Array, root: jax.Array) -> Outer | jax.Array:
+            if not isinstance(part, Outer):
+                return part * root.reshape(-1, 1, 1)
+            weights = None if part.weights is None else part.weights * root[:, :1]
+            return part._replace(inputs=part.inputs * root[:, :1, None], weights=weights)
+
+        return [one(*pair) for pair in zip(rows, roots, strict=True)]
 
 
 def _by_residual(part: Outer, uses: int) -> Outer:
     padding = ((0, 0), (0, uses - part.inputs.shape[1]), (0, 0))
     inputs = jnp.tile(part.inputs, part.sensitivities.shape[2])
     sensitivities = jax.lax.collapse(part.sensitivities, 2)
-    return Outer(jnp.pad(inputs, padding), jnp.pad(sensitivities, padding)[:, :, None])
+    radial = None if part.radial is None else jax.lax.collapse(part.radial, 1)[:, None]
+    factors = jnp.pad(inputs, padding), jnp.pad(sensitivities, padding)[:, :, None]
+    return Outer(*factors, radial, part.weights)
+
+
+def _radial_factors(layer: Outer) -> tuple[jax.Array, jax.Array]:
+    """The A and B for which a layer's norms add AᵀB + BᵀA to JJᵀ."""
+    inputs, sensitivities, radial, weights = layer
+    along = jnp.sum(jnp.tensordot(weights.T, inputs, 1) * sensitivities[:, :, 0], 1)
+    return along + jnp.sum(weights**2, 0)[:, None] / 2 * radial[:, 0], radial[:, 0]
 
 
 def _add_layer(

@@ -46,9 +46,9 @@ def is_large_layer(inputs: int, outputs: int, uses: int, residuals: int) -> bool
 
 def _panels(rows: Rows, structured: bool) -> list[Panel]:
     def is_large(part: Outer | jax.Array) -> bool:
-        return isinstance(part, Outer) and is_large_layer(
-            len(part.inputs), *part.sensitivities.shape[:3]
-        )
+        if not isinstance(part, Outer) or part.radial is not None:
+            return False
+        return is_large_layer(len(part.inputs), *part.sensitivities.shape[:3])
 
     panels = []
     for large, parts in itertools.groupby(rows, lambda part: structured and is_large(part)):
@@ -75,7 +75,7 @@ def _diagonal_block(panel: Panel) -> jax.Array:
     if panel.layer is None:
         return panel.matrix @ panel.matrix.T
     # Both Kronecker factors are symmetric, which leaves a quarter of the entries.
-    inputs, sensitivities = (_lower_products(factor[:, 0]) for factor in panel.layer)
+    inputs, sensitivities = (_lower_products(factor[:, 0]) for factor in panel.layer[:2])
     return (inputs @ jnp.sum(sensitivities, 1).T)[None]
 
 

@@ -123,7 +123,7 @@ class Jacobian:
             return self.kept
         if self.kept is not None and not self.plan.sampled:
             start, fresh = _block(index, size, count)
-            rows = jax.tree.map(lambda x: _window(x, start, size, x.ndim - 1), self.kept)
+            rows = row_ops.map_examples(lambda x: _window(x, start, size, x.ndim - 1), self.kept)
         else:
             places = scattered_rows(index, self.num_chunks, size, seed)
             fresh = places < count
@@ -131,7 +131,7 @@ class Jacobian:
             if self.kept is None:
                 rows, _ = self._rows(jax.tree.map(lambda x: take(x, places), self.term.rows), size)
             else:
-                rows = row_ops.settled(jax.tree.map(lambda x: take(x, ..., places), self.kept))
+                rows = row_ops.settled(row_ops.map_examples(lambda x: take(x, ..., places), self.kept))
         if count % size == 0:
             return rows
         return row_ops.scale_rows(rows, fresh.astype(self.layout.dtype))
@@ -216,7 +216,8 @@ class Joined(Jacobian):
             row_ops.compute_rows(_unweighted(t), layout, layers, plan.modes, t.rows, t.num_rows)
             for t, layers, plan in members
         ]
-        rows, self.outputs = jax.tree.map(self._join, *found)
+        rows = row_ops.map_examples(self._join, *(rows for rows, _ in found))
+        self.outputs = self._join(*(outputs for _, outputs in found))
         counts = [outputs.size // len(self.outputs) for _, outputs in found]
         owners = np.repeat(np.arange(len(members)), counts)
         weights = jnp.stack([term.weight for term in self._terms])[owners]

@@ -21,6 +21,7 @@ class Use(NamedTuple):
       source_axis: Its contracted axis.
       result: The product.
       result_axis: Its axis of output features.
+      weight_axis: The contracted axis of the leaf.
       biased: Whether the layer's bias is added to this product.
     """
 
@@ -28,41 +29,59 @@ class Use(NamedTuple):
     source_axis: int
     result: int
     result_axis: int
+    weight_axis: int
     biased: bool = False
 
 
+class Norm(NamedTuple):
+    """The value that holds the squared weights, summed along one axis of the leaf."""
+
+    result: int
+    weight_axis: int
+
+
 class Layer(NamedTuple):
-    """A parameter leaf that reaches the outputs through matrix products alone.
+    """A parameter leaf that reaches the outputs through matrix products and its norms alone.
 
     Attributes:
       weight: The index of the leaf.
-      input_axis: The axis of the leaf that every product contracts.
+      input_axis: The axis of the leaf that the first product contracts. A reverse derivative
+        by the inputs contracts the other.
       bias: The index of a leaf that is only ever added to such products, or None.
       uses: The products.
+      norms: The values that hold the squared norm of the weights into each output.
     """
 
     weight: int
     input_axis: int
     bias: int | None
     uses: tuple[Use, ...]
+    norms: tuple[int, ...] = ()
 
 
-def find_layers(program: Program, num_leaves: int) -> dict[int, Layer]:
-    """The dense layers among the first `num_leaves` inputs of `program`, by weight leaf."""
+def find_layers(program: Program, num_leaves: int) -> dict[int, Layer | str]:
+    """Each matrix among the first `num_leaves` inputs of `program` as a layer, or why it is none."""
     leaves = program.inputs[:num_leaves]
     additions = {i: _additions(program, leaf) for i, leaf in enumerate(leaves)}
-    layers = {}
-    for i, leaf in enumerate(leaves):
-        products = _products(program, leaf, False) if len(program.shape(leaf)) == 2 else None
-        if not products or len({axis for axis, _ in products}) > 1:
-            continue
-        uses = [use for _, use in products]
-        results = {(use.result, use.result_axis) for use in uses}
+
+    def read(i: int, leaf: int) -> Layer | str:
+        found = _readings(program, leaf, False)
+        if isinstance(found, str):
+            return found
+        uses = sorted((use for use in found if isinstance(use, Use)), key=lambda use: use.result)
+        norms = [norm for norm in found if isinstance(norm, Norm)]
+        if not uses:
+            return "it is in no matrix product"
+        axis = uses[0].weight_axis
+        if any(norm.weight_axis != axis for norm in norms):
+            return "its norm is taken for each input, not for each output"
+        results = {(use.result, use.result_axis) for use in uses if use.weight_axis == axis}
         bias = next((j for j, added in additions.items() if added and added <= results), None)
         biased = set() if bias is None else additions[bias] or set()
         uses = [use._replace(biased=(use.result, use.result_axis) in biased) for use in uses]
-        layers[i] = Layer(i, products[0][0], bias, tuple(uses))
-    return layers
+        return Layer(i, axis, bias, tuple(uses), tuple(norm.result for norm in norms))
+
+    return {i: read(i, leaf) for i, leaf in enumerate(leaves) if len(program.shape(leaf)) == 2}
 
 
 class Network(NamedTuple):
@@ -106,41 +125,61 @@ def hidden_matrices(leaves: list[Any], hidden: frozenset[int]) -> list[int]:
 
 
 def num_vectors(program: Program, layer: Layer) -> int:
-    """How many vectors pass through `layer`: the rank of one row of its Jacobian, at most."""
-    shapes = [(program.shape(use.source), use.source_axis) for use in layer.uses]
-    return sum(math.prod(shape[:axis] + shape[axis + 1 :]) for shape, axis in shapes)
+    """How many outer products make up an example's Jacobian by `layer`.
+
+    In a product along its other axis, what stands for the input differs for each residual.
+    """
+
+    def count(use: Use) -> int:
+        vectors = program.size(use.source) // max(program.shape(use.source)[use.source_axis], 1)
+        return vectors * (1 if use.weight_axis == layer.input_axis else residuals)
+
+    residuals = program.size(program.outputs[0])
+    return sum(map(count, layer.uses))
 
 
-def _products(program: Program, value: int, flipped: bool) -> list[tuple[int, Use]] | None:
-    """Each product with `value` and the leaf's axis that it contracts; None for any other use."""
-    if value in program.outputs or not _is_real(program, value):
-        return None
-    found = []
-    for operation in program.readers(value):
+def _readings(program: Program, value: int, flipped: bool) -> list[Use | Norm] | str:
+    """Each product with `value` and each norm of it, or else what other use it has."""
+    if value in program.outputs:
+        return "it is itself a residual"
+    if not _is_real(program, value):
+        return "it is complex"
+    found: list[Use | Norm] = []
+    for operation in {id(each): each for each in program.readers(value)}.values():
+        is_square = operation.kind is Kind.MULTIPLY and operation.inputs == (value, value)
         if operation.kind is Kind.TRANSPOSE or _keeps_values(program, operation):
             flips = operation.permutation == (1, 0)
-            further = _products(program, operation.outputs[0], flipped != flips)
+            further = _readings(program, operation.outputs[0], flipped != flips)
         elif operation.kind is Kind.PRODUCT:
             further = _read_product(program, operation, value, flipped)
+        elif is_square or (operation.kind is Kind.WHOLE_POWER and operation.exponent == 2):
+            further = _read_norms(program, operation.outputs[0], flipped)
         else:
-            further = None
-        if further is None:
-            return None
+            further = f"it goes through {operation.name}, which is not a matrix product"
+        if isinstance(further, str):
+            return further
         found += further
     return found
 
 
 def _read_product(
     program: Program, operation: Operation, weights: int, flipped: bool
-) -> list[tuple[int, Use]] | None:
+) -> list[Use | Norm] | str:
     contracted, batched = operation.contracted_and_batched
     side = operation.inputs.index(weights)
     source, (result,) = operation.inputs[1 - side], operation.outputs
     if batched[0] or len(contracted[0]) != 1 or source == weights or not _is_real(program, result):
-        return None
+        return "one of its products is not that of a real matrix with vectors"
     result_axis = 0 if side == 0 else len(program.shape(result)) - 1
-    use = Use(source, contracted[1 - side][0], result, result_axis)
-    return [(contracted[side][0] ^ flipped, use)]
+    return [Use(source, contracted[1 - side][0], result, result_axis, contracted[side][0] ^ flipped)]
+
+
+def _read_norms(program: Program, squares: int, flipped: bool) -> list[Use | Norm] | str:
+    readers = program.readers(squares)
+    is_norm = lambda operation: operation.kind is Kind.SUM and len(operation.summed_axes) == 1
+    if squares in program.outputs or not all(map(is_norm, readers)):
+        return "it is squared, and not for the norm of each output's weights"
+    return [Norm(each.outputs[0], each.summed_axes[0] ^ flipped) for each in readers]
 
 
 def _additions(program: Program, value: int) -> set[tuple[int, int]] | None:

@@ -26,13 +26,14 @@ _SMALL_WORK = 10**6
 class Part(NamedTuple):
     """Parameters that lie side by side: one leaf, or a layer as a matrix of inputs × outputs.
 
-    A layer's bias is the last row of its matrix.
+    A layer's bias is the last row of its matrix. It `has_norms` if a term reads those of its weights.
     """
 
     leaf: int
     shape: tuple[int, ...]
     input_axis: int | None = None
     bias: int | None = None
+    has_norms: bool = False
 
     @property
     def size(self) -> int:
@@ -49,6 +50,7 @@ class Layout:
     Attributes:
       parts: The stretches of the vector.
       layers: For each term, the parts that it has as dense layers, by weight leaf.
+      is_small: The problem is too small for layers to be worth finding.
       network: The leaves that belong to a network.
       hidden: Those of them that precede its output layer.
     """
@@ -59,15 +61,18 @@ class Layout:
         sizes = [leaf.size * (1 + jnp.iscomplexobj(leaf)) for leaf in leaves]
         self.size = sum(sizes)
         lengths = [term.num_rows * term.num_outputs for term in terms]
-        worthwhile = sum(lengths) * self.size * min(sum(lengths), self.size) > _SMALL_WORK
-        found = [self._thin_layers(term) if worthwhile else {} for term in terms]
+        self.is_small = sum(lengths) * self.size * min(sum(lengths), self.size) <= _SMALL_WORK
+        matrices = [{} if self.is_small else self.read_matrices(term) for term in terms]
+        found = [{i: x for i, x in each.items() if isinstance(x, Layer)} for each in matrices]
+        normed = {i for layers in found for i, layer in layers.items() if layer.norms}
 
         parts: list[Part] = []
         free = set(range(len(leaves)))
         for _, layers in sorted(zip(lengths, found, strict=True), key=lambda pair: -pair[0]):
             for layer in layers.values():
                 if layer.weight in free:
-                    parts.append(self._layer_part(layer, layer.bias in free))
+                    part = self._layer_part(layer, layer.bias in free)
+                    parts.append(part._replace(has_norms=layer.weight in normed))
                     free -= {layer.weight, layer.bias}
         parts.sort(key=lambda part: -part.size)
         self.parts = parts + [Part(i, (sizes[i],)) for i in sorted(free)]
@@ -150,6 +155,19 @@ class Layout:
         real = [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
         return jnp.concatenate([self.arrange(part, real) for part in self.parts])
 
+    def read_matrices(self, term: Term) -> dict[int, Layer | str]:
+        """Each matrix as a layer whose factors take no more room than its Jacobian, or why not."""
+
+        def if_thin(layer: Layer) -> Layer | str:
+            rows, columns = self.leaves[layer.weight].shape
+            count = num_vectors(term.program, layer)
+            if rows and columns and 0 < count * (rows + columns) <= (rows + 1) * (columns + 1):
+                return layer
+            return f"it is small beside the {count} vectors that pass through it, so this is cheaper"
+
+        found = find_layers(term.program, len(self.leaves))
+        return {i: if_thin(x) if isinstance(x, Layer) else x for i, x in found.items()}
+
     def _by_part(self, flags: list[bool]) -> np.ndarray:
         return np.repeat(flags, [part.size for part in self.parts])
 
@@ -160,16 +178,6 @@ class Layout:
                 values, real[part.bias] = values[:-1], values[-1]
             real[part.leaf] = values.T if part.input_axis == 1 else values
         return real
-
-    def _thin_layers(self, term: Term) -> dict[int, Layer]:
-        """The layers whose inputs and sensitivities take no more room than their Jacobian."""
-        layers = {}
-        for i, layer in find_layers(term.program, len(self.leaves)).items():
-            rows, columns = self.leaves[i].shape
-            room = num_vectors(term.program, layer) * (rows + columns)
-            if rows and columns and 0 < room <= (rows + 1) * (columns + 1):
-                layers[i] = layer
-        return layers
 
     def _layer_part(self, layer: Layer, with_bias: bool) -> Part:
         shape = self.leaves[layer.weight].shape
