@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from jaxopt_bp._upgrade import upgrade_state
 from jaxopt_bp.comparison import Comparison, Timing, compare
+from jaxopt_bp.explanation import Explanation, explain
 from jaxopt_bp.fit import FitResult, FitState, History, Snapshot, Status, fit
 from jaxopt_bp.linesearch.exact import scale_by_exact_linesearch
 from jaxopt_bp.linesearch.golden_section import golden_section_trials, scale_by_golden_section
@@ -27,6 +28,7 @@ from jaxopt_bp.optimizers.variable_learning_rate import variable_learning_rate
 
 __all__ = [
     "Comparison",
+    "Explanation",
     "FitResult",
     "FitState",
     "History",
@@ -40,6 +42,7 @@ __all__ = [
     "coordinate_descent",
     "cross_entropy",
     "eigenvector_descent",
+    "explain",
     "fit",
     "gauss_newton",
     "golden_section_trials",

@@ -30,12 +30,14 @@ class Hints(NamedTuple):
       drawn: The places of the groups whose rows come anew from a sampler.
       share: The fraction of those rows that this update may keep to, and a seed to pick them.
       wanted: False for a fit under `vmap` that has ended, so that it holds no other up.
+      observer: While a step is traced, it is called with the problem and the plan; or None.
     """
 
     minibatch: bool = False
     drawn: tuple[int, ...] = ()
     share: tuple[Any, Any] = (1.0, 0)
     wanted: Any = True
+    observer: Callable[[Any, Any], None] | None = None
 
 
 class Sealed(optax.GradientTransformationExtraArgs):

@@ -180,7 +180,11 @@ def _jacobians(
 
     def alone(member: Member) -> Jacobian:
         term, layers, plan = member
-        return Portioned(member, layout, share) if plan.portions else Jacobian(term, layout, layers, plan)
+        return (
+            Portioned(member, layout, share)
+            if plan.portions
+            else Jacobian(term, layout, layers, plan)
+        )
 
     joined = like_small_terms(members)
     others = sorted(set(range(len(members))).difference(*joined))

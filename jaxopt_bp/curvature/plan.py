@@ -69,6 +69,8 @@ class Plan(NamedTuple):
       trial_cost: What a trial of a step costs, likewise.
       preconditioned: The parts of the layout that conjugate gradient has Kronecker factors for.
       terms: A plan for each term.
+      memory: About how many bytes a step holds.
+      work: About how many multiplications its system takes.
     """
 
     form: str
@@ -82,6 +84,8 @@ class Plan(NamedTuple):
     trial_cost: float
     preconditioned: tuple[int, ...]
     terms: tuple[TermPlan, ...]
+    memory: int
+    work: int
 
     @property
     def needs_all_rows(self) -> bool:
@@ -163,8 +167,8 @@ def make_plan(
     if not allowed:
         needed = min(needs[form] for form in direct) * layout.dtype.itemsize
         raise ValueError(
-            f"solver={solver!r} needs {_readable(needed)} for {n:,} parameters and {m:,} "
-            f"residuals, but memory_limit is {_readable(limit)}. Raise it, or use solver='auto', "
+            f"solver={solver!r} needs {readable_size(needed)} for {n:,} parameters and {m:,} "
+            f"residuals, but memory_limit is {readable_size(limit)}. Raise it, or use solver='auto', "
             "which turns to conjugate gradient."
         )
     form = min(allowed, key=lambda form: costs[form])
@@ -199,6 +203,8 @@ def make_plan(
         trial_cost=TRIAL_PRODUCTS * product / max(costs[form], 1),
         preconditioned=preconditioned,
         terms=tuple(plans),
+        memory=int(held * layout.dtype.itemsize),
+        work=int({"dense": m * n**2, "cg": INEXACT_PRODUCTS * product}.get(form, costs[form])),
     )
 
 
@@ -274,7 +280,11 @@ def _plan_term(
 
 
 def _in_portions(
-    pairs: list[tuple[Term, _Sizes]], plans: list[TermPlan], hardware: Hardware, spare: float, n: int
+    pairs: list[tuple[Term, _Sizes]],
+    plans: list[TermPlan],
+    hardware: Hardware,
+    spare: float,
+    n: int,
 ) -> list[TermPlan]:
     """Cuts all the samplers' rows into one number of portions."""
     drawn = [(t, plan) for (t, _), plan in zip(pairs, plans, strict=True) if t.is_drawn]
@@ -331,6 +341,6 @@ def is_thin_in_dual(shape: tuple[int, ...], uses: int) -> bool:
     return len(shape) == 2 and uses**2 * sum(shape) < math.prod(shape)
 
 
-def _readable(size: float) -> str:
+def readable_size(size: float) -> str:
     power = min(int(math.log(max(size, 1), 1024)), 4)
     return f"{size / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -36,14 +36,22 @@ def rebalanced(job: Job, run: Run) -> Run:
         loss_fn = job.weighted(weights).full_loss
         points = jax.tree.map(lambda *both: jnp.stack(both), state.params, state.best_params)
         loss, best_loss = jax.lax.map(loss_fn, points)
-        return loss, best_loss, None if run.grad is None else value_and_grad(loss_fn, state.params)[1]
+        return (
+            loss,
+            best_loss,
+            None if run.grad is None else value_and_grad(loss_fn, state.params)[1],
+        )
 
     loss, best_loss, grad = rarely(is_off, evaluate, lambda: before)
     changes: dict[str, Any] = {"weights": optax.tree.where(is_off, weights, state.weights)}
     if job.validation is None:
-        changes["best_score"] = jnp.where(is_off, best_loss.astype(state.best_score.dtype), state.best_score)
+        changes["best_score"] = jnp.where(
+            is_off, best_loss.astype(state.best_score.dtype), state.best_score
+        )
     if state.sampling is not None:
-        mark = jnp.where(is_off, state.sampling.mark * (best_loss / run.best_loss), state.sampling.mark)
+        mark = jnp.where(
+            is_off, state.sampling.mark * (best_loss / run.best_loss), state.sampling.mark
+        )
         changes["sampling"] = state.sampling._replace(mark=mark.astype(state.sampling.mark.dtype))
     return run._replace(
         state=state._replace(**changes),

@@ -45,7 +45,10 @@ class Sampling(NamedTuple):
 
         Plateaus last longer the older a fit is, so the wait for its end grows with its age.
         """
-        has_all, counted = self.growth * first_share >= 1, self._replace(evaluations=self.evaluations + 1)
+        has_all, counted = (
+            self.growth * first_share >= 1,
+            self._replace(evaluations=self.evaluations + 1),
+        )
         period = jnp.where(has_all, jnp.maximum(_LONG_PERIOD, age // 3), _SHORT_PERIOD)
         is_flat = ~(jnp.abs(loss) * (_LEVEL - 1) < self.mark - loss)
         is_slow = (FAST * loss > self.mark) & (loss > OVERFIT * own_loss)

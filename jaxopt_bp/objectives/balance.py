@@ -25,7 +25,9 @@ def balancing_factors(
     traces = jnp.stack([_trace(term, leaves) for term in terms])
     is_usable = (traces > 0) & jnp.isfinite(traces)
     is_held = is_usable & ~np.array(chosen)
-    level = jnp.where(jnp.any(is_held), jnp.mean(traces, where=is_held), traces[jnp.argmax(is_usable)])
+    level = jnp.where(
+        jnp.any(is_held), jnp.mean(traces, where=is_held), traces[jnp.argmax(is_usable)]
+    )
     factors = level / traces
     return jnp.where(is_usable & np.array(chosen) & jnp.isfinite(factors), factors, 1)
 

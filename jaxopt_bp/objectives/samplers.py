@@ -63,7 +63,9 @@ def find_samplers(data: PyTree, params: PyTree, has_groups: bool) -> Samplers | 
         varies = jax.tree.structure(traced.output_types).unflatten(
             output in from_key for output in program.outputs
         )
-        by_group = varies if name is None and has_groups and isinstance(varies, dict) else {name: varies}
+        by_group = (
+            varies if name is None and has_groups and isinstance(varies, dict) else {name: varies}
+        )
         drawn += [group for group, flags in by_group.items() if any(jax.tree.leaves(flags))]
         traces.append(traced)
     return Samplers(tuple(traces), tuple(samplers), tuple(drawn), read_params) if traces else None
@@ -87,7 +89,9 @@ def _trace(sampler: Callable, params: PyTree, label: str) -> Traced:
     is_positional = lambda p: p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
     count = sum(is_positional(p) and p.default is p.empty for p in parameters)
     if count > 2 or not parameters:
-        raise TypeError(f"{label} must take (key) or (key, params), not {inspect.signature(sampler)}.")
+        raise TypeError(
+            f"{label} must take (key) or (key, params), not {inspect.signature(sampler)}."
+        )
 
     def rows(words: jax.Array, params: PyTree) -> PyTree:
         key = jax.random.wrap_key_data(words, impl=_KEY_KIND)
@@ -110,10 +114,16 @@ def _check_repeatable(first: Traced, second: Traced, label: str) -> None:
     """Whatever else is random in a sampler would be drawn once, and then stay as it is."""
     shapes = [jax.tree.map(np.shape, each.output_types) for each in (first, second)]
     if shapes[0] != shapes[1]:
-        raise ValueError(f"{label} returns shapes that vary: {shapes[0]}, {shapes[1]}. {_HOW_TO_DRAW}")
+        raise ValueError(
+            f"{label} returns shapes that vary: {shapes[0]}, {shapes[1]}. {_HOW_TO_DRAW}"
+        )
     (mine, code), (theirs, other_code) = map(jax.tree.flatten, (first, second))
-    to_host = lambda x: jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x
-    differs = lambda a, b: a is not b and is_known(a) and not np.array_equal(to_host(a), to_host(b), True)
+    to_host = lambda x: (
+        jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+    )
+    differs = lambda a, b: (
+        a is not b and is_known(a) and not np.array_equal(to_host(a), to_host(b), True)
+    )
     if any(map(differs, mine, theirs)) or _numbers(first) != _numbers(second):
         raise ValueError(
             f"{label} gives other rows for the same key, as if it drew from NumPy too. Those "

@@ -53,6 +53,7 @@ class Term(NamedTuple):
     A group with no data, or one that takes its data whole, is a single example with no `rows`.
 
     Attributes:
+      name: That of its group.
       program: What `function` computes.
       weight: One number, or one for each example, which is then its last leaf too.
       is_mappable: It can be under `jax.vmap`, which some callbacks cannot.
@@ -60,6 +61,7 @@ class Term(NamedTuple):
       is_drawn: Its rows come from a sampler, so that a step may take only some.
     """
 
+    name: str | None
     function: Callable[[list[jax.Array], PyTree], jax.Array]
     program: Program
     criterion: Criterion
@@ -172,7 +174,9 @@ def bind_group(
     is_mappable = rows is None or not program.contains(Kind.UNKNOWN)
     is_mappable = is_mappable or can_trace(jax.vmap(function, (None, 0)), leaves, rows)
     weight = jnp.ones((), program.types[program.outputs[0]].dtype)
-    return Term(function, program, criterion, rows, num_rows, weight, is_mappable, repairs)
+    return Term(
+        group.name, function, program, criterion, rows, num_rows, weight, is_mappable, repairs
+    )
 
 
 def _name(group: Group, criterion: Criterion) -> str:

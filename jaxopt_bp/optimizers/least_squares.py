@@ -86,6 +86,8 @@ def on_linear_model[S](
         complete = lambda params: fill_in(call.complete(params))
         problem = bind(objective, params, data, args, complete, devices, call.hints.drawn)
         plan = make_plan(problem, find_hardware(hardware), solver, memory_limit)
+        if call.hints.observer is not None:
+            call.hints.observer(problem, plan)
         step = lambda: body(linearize(problem, plan, Share(*call.hints.share)), *operands)
         return step() if plan.fits_at_once is None else in_blocks(step, plan.fits_at_once)
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 import jaxopt_bp as bp
+from jaxopt_bp.curvature.solvers.primal import Primal
 
 
 def network(sizes, seed=0, dtype=float):
@@ -63,3 +64,15 @@ def our_step(loss, params, data, damping, **options):
 
 def assert_same_step(found, expected, tolerance=1e-9):
     assert np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected)
+
+
+def record_shares(monkeypatch, shares):
+    """Appends the share of the first term's chunks that each n × n matrix is formed from."""
+    accumulate = Primal._accumulate
+
+    def counted(system, *arguments):
+        jacobian, count = system._terms[0]
+        jax.debug.callback(shares.append, count / jacobian.num_chunks)
+        return accumulate(system, *arguments)
+
+    monkeypatch.setattr(Primal, "_accumulate", counted)

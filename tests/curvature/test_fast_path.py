@@ -125,7 +125,9 @@ def test_weight_normalisation_has_the_dense_diagonal_and_leverages():
     @jax.jit
     def ours(params):
         problem = curvature.bind(bp.squared_error(residual), params, data)
-        model = curvature.linearize(problem, curvature.make_plan(problem, curvature.find_hardware()))
+        model = curvature.linearize(
+            problem, curvature.make_plan(problem, curvature.find_hardware())
+        )
         system = curvature.form_system(model, curvature.initial_solver_state(float))
         leverages = system.factor(jnp.full(problem.layout.size, 0.1)).leverages()
         return problem.layout.to_leaf_order(system.diagonal), jnp.sum(leverages)

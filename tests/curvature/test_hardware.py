@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 import jaxopt_bp as bp
 from jaxopt_bp.curvature import hardware
 from jaxopt_bp.curvature.solvers import triangular
-from jaxopt_bp.curvature.structure.jacobian import Jacobian
 from tests.curvature.dense import (
     assert_same_step,
     by_row,
@@ -21,6 +20,7 @@ from tests.curvature.dense import (
     misfit,
     network,
     our_step,
+    record_shares,
     rows,
 )
 
@@ -130,15 +130,10 @@ def test_kept_rows_are_sampled_on_a_gpu(profile, monkeypatch):
     x = np.linspace(-1, 1, 300_001)
     table = np.stack([x, x > 0.9999, np.exp(0.7 * x) + 0.1 * np.cos(999 * x)], 1)
     loss = bp.squared_error(lambda p, r: p[0] * jnp.exp(p[1] * r[0]) + p[2] * r[1] - r[2])
-    shares, accumulate = [], Jacobian.sum_chunks
-
-    def counted(jacobian, function, count=None, seed=0):
-        assert jacobian.kept is not None
-        jax.debug.callback(shares.append, count / jacobian.num_chunks)
-        return accumulate(jacobian, function, count, seed)
+    shares = []
 
     whole = bp.fit(loss, jnp.ones(3), table, bp.levenberg_marquardt(solver="dense"))
-    monkeypatch.setattr(Jacobian, "sum_chunks", counted)
+    record_shares(monkeypatch, shares)
     sampled = bp.fit(loss, jnp.ones(3), table, bp.levenberg_marquardt(hardware="gpu"))
     assert min(shares[0], shares[-1]) > 0.9999 and min(shares) < 0.1 and sampled.success
     np.testing.assert_allclose(sampled.params, whole.params, atol=1e-6)

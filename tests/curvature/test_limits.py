@@ -10,7 +10,6 @@ import pytest
 
 import jaxopt_bp as bp
 from jaxopt_bp.curvature import plan
-from jaxopt_bp.curvature.structure.jacobian import Jacobian
 from tests.curvature.dense import (
     assert_same_step,
     flat,
@@ -19,6 +18,7 @@ from tests.curvature.dense import (
     misfit,
     network,
     our_step,
+    record_shares,
     rows,
 )
 
@@ -132,13 +132,9 @@ def test_sampled_curvature_reaches_the_optimum_of_all_rows(monkeypatch):
     table = np.stack([x, x > 0.9995, np.exp(0.7 * x) + 0.1 * np.cos(999 * x)], 1)
     loss = bp.squared_error(lambda p, r: p[0] * jnp.exp(p[1] * r[0]) + p[2] * r[1] - r[2])
     whole = bp.fit(loss, jnp.ones(3), table)
-    shares, accumulate = [], Jacobian.sum_chunks
+    shares = []
 
-    def counted(jacobian, function, count=None, seed=0):
-        jax.debug.callback(shares.append, count / jacobian.num_chunks)
-        return accumulate(jacobian, function, count, seed)
-
-    monkeypatch.setattr(Jacobian, "sum_chunks", counted)
+    record_shares(monkeypatch, shares)
     sampled = bp.fit(loss, jnp.ones(3), table, bp.levenberg_marquardt(memory_limit=1e5))
     # The first step and the convergence test take every row.
     assert shares[0] == shares[-1] == 1 and 0 < min(shares) < 0.1

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_bp._batching import any_in_batch, rarely
+from jaxopt_bp._batching import any_in_batch, rarely, sum_over
 from jaxopt_bp.curvature.linearize import LinearModel
 from jaxopt_bp.curvature.solvers import triangular
 from jaxopt_bp.curvature.solvers.contract import Factor, System, read_pivots
 from jaxopt_bp.curvature.structure import gram
 from jaxopt_bp.curvature.structure.jacobian import Jacobian
-from jaxopt_bp.curvature.structure.rows import Rows, expand
+from jaxopt_bp.curvature.structure.rows import expand, side_by_side
 
 
 class Primal(System):
@@ -100,17 +100,25 @@ class Primal(System):
     def _accumulate(self, dtype: Any, root: jax.Array | None = None) -> jax.Array:
         """JᵀJ, or root·JᵀJ·rootᵀ, flattened."""
 
-        def one(jacobian: Jacobian, count: Any) -> jax.Array:
-            def blocks(rows: Rows) -> list[list[jax.Array]]:
-                rows = jax.tree.map(lambda x: x.astype(dtype), self._model.in_own_units(rows))
+        def of_terms(jacobians: list[Jacobian], count: Any) -> jax.Array:
+            def blocks(index: Any) -> list[list[jax.Array]]:
+                chunks = [self._model.in_own_units(j.chunk(index, self._seed)) for j in jacobians]
+                rows = jax.tree.map(lambda x: x.astype(dtype), side_by_side(chunks))
                 if root is not None:
                     rows = [(root @ jnp.concatenate([*map(expand, rows)]))[:, None]]
-                return gram.gram_blocks(rows, jacobian.plan.structured)
+                return gram.gram_blocks(rows, any(j.plan.structured for j in jacobians))
 
-            matrix = gram.assemble(jacobian.sum_chunks(blocks, count, self._seed))
-            return matrix.ravel() * (jacobian.num_active / jnp.asarray(count, dtype))
+            first = jacobians[0]
+            matrix = gram.assemble(blocks(0) if first.num_chunks == 1 else sum_over(blocks, count))
+            return matrix.ravel() * (first.num_active / jnp.asarray(count, dtype))
 
-        return self._model.devices.total(one(*term) for term in self._terms)
+        # A portion of a boundary is too short to pay for a matrix of its own.
+        portioned = [jacobian for jacobian, _ in self._terms if jacobian.plan.portions]
+        sets = [
+            ([jacobian], count) for jacobian, count in self._terms if not jacobian.plan.portions
+        ]
+        sets += [(portioned, portioned[0].num_active)] if portioned else []
+        return self._model.devices.total(of_terms(*each) for each in sets)
 
     def _triangle(self) -> jax.Array:
         model = self._model

@@ -131,17 +131,18 @@ class Jacobian:
             if self.kept is None:
                 rows, _ = self._rows(jax.tree.map(lambda x: take(x, places), self.term.rows), size)
             else:
-                rows = row_ops.settled(row_ops.map_examples(lambda x: take(x, ..., places), self.kept))
+                rows = row_ops.settled(
+                    row_ops.map_examples(lambda x: take(x, ..., places), self.kept)
+                )
         if count % size == 0:
             return rows
         return row_ops.scale_rows(rows, fresh.astype(self.layout.dtype))
 
-    def sum_chunks[T](self, function: Callable[[Rows], T], count: Any = None, seed: Any = 0) -> T:
-        """The sum of `function` over the first `count` chunks, by default all."""
+    def sum_chunks[T](self, function: Callable[[Rows], T]) -> T:
+        """The sum of `function` over the chunks."""
         if self.num_chunks == 1:
             return function(self.chunk(0))
-        count = self.num_active if count is None else count
-        return sum_over(lambda index: function(self.chunk(index, seed)), count)
+        return sum_over(lambda index: function(self.chunk(index)), self.num_active)
 
     def _rows(self, examples: PyTree, count: int) -> tuple[Rows, jax.Array]:
         how = self.term, self.layout, self._layers, self.plan.modes

@@ -171,7 +171,9 @@ def _read_product(
     if batched[0] or len(contracted[0]) != 1 or source == weights or not _is_real(program, result):
         return "one of its products is not that of a real matrix with vectors"
     result_axis = 0 if side == 0 else len(program.shape(result)) - 1
-    return [Use(source, contracted[1 - side][0], result, result_axis, contracted[side][0] ^ flipped)]
+    return [
+        Use(source, contracted[1 - side][0], result, result_axis, contracted[side][0] ^ flipped)
+    ]
 
 
 def _read_norms(program: Program, squares: int, flipped: bool) -> list[Use | Norm] | str:

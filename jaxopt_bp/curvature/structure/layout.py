@@ -163,7 +163,9 @@ class Layout:
             count = num_vectors(term.program, layer)
             if rows and columns and 0 < count * (rows + columns) <= (rows + 1) * (columns + 1):
                 return layer
-            return f"it is small beside the {count} vectors that pass through it, so this is cheaper"
+            return (
+                f"it is small beside the {count} vectors that pass through it, so this is cheaper"
+            )
 
         found = find_layers(term.program, len(self.leaves))
         return {i: if_thin(x) if isinstance(x, Layer) else x for i, x in found.items()}

@@ -66,7 +66,9 @@ class Portioned(Jacobian):
     def chunk(self, index: Any, seed: Any = 0) -> Rows:
         if self._stored is None:
             return self._rows(self._examples(index * self.plan.chunk), self.plan.chunk)[0]
-        take = lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False)
+        take = lambda x: jax.lax.dynamic_index_in_dim(
+            x, index, 0, False, allow_negative_indices=False
+        )
         return jax.tree.map(take, self._stored)
 
     def _store(self) -> tuple[Rows, jax.Array]:

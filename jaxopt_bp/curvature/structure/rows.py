@@ -62,6 +62,15 @@ def expand(part: Outer | jax.Array) -> jax.Array:
     return part.reshape(len(part), part.shape[1] * part.shape[2])
 
 
+def side_by_side(chunks: list[Rows]) -> Rows:
+    """The rows of several terms as those of one, in which each residual is an example."""
+    if len(chunks) == 1:
+        return chunks[0]
+    return [
+        jnp.concatenate([*map(expand, parts)], 1)[:, None] for parts in zip(*chunks, strict=True)
+    ]
+
+
 def scale_rows(rows: Rows, factor: jax.Array) -> Rows:
     def one(part: Outer) -> Outer:
         radial = None if part.radial is None else part.radial * factor
@@ -108,7 +117,9 @@ def squared_columns(rows: Rows) -> jax.Array:
             inputs, sensitivities, radial, weights = part
             mixed = _contract_uses(inputs, jnp.sum(sensitivities * radial[:, None], 2))
             own = (weights**2 * jnp.sum(radial**2, (1, 2))).ravel()
-            return jnp.maximum(one(Outer(inputs, sensitivities)) + 2 * weights.ravel() * mixed + own, 0)
+            return jnp.maximum(
+                one(Outer(inputs, sensitivities)) + 2 * weights.ravel() * mixed + own, 0
+            )
         if isinstance(part, Outer) and part.inputs.shape[1] <= 1:
             return _contract_uses(part.inputs**2, jnp.sum(part.sensitivities**2, 2))
         if isinstance(part, Outer):
