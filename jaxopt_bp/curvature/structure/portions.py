@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_bp._batching import covering_rows
+from jaxopt_bp._trees import scramble
 from jaxopt_bp.curvature.structure import rows as row_ops
 from jaxopt_bp.curvature.structure.jacobian import Jacobian, Member
 from jaxopt_bp.curvature.structure.layout import Layout
 from jaxopt_bp.curvature.structure.rows import Rows
+from jaxopt_bp.objectives.term import FRUGAL_BYTES
 
 # A portion has about this many residuals for each parameter, and at least so many in all.
 ROWS_PER_PARAMETER, _LEAST_RESIDUALS = 1.1, 384
+# A row's chance goes with this power of its loss, plus so many times the mean of that.
+POWER, EVENNESS = 0.5, 1.0
 
 
 def count_portions(residuals: int, parameters: int) -> int:
@@ -45,16 +48,16 @@ class Portioned(Jacobian):
         size, self.num_chunks = plan.chunk, plan.portions
         wanted = jnp.round(share.fraction * self.num_chunks).astype(jnp.int32)
         self.num_active = jnp.clip(wanted, 1, self.num_chunks)
-        portions = jnp.arange(self.num_chunks)[:, None]
-        places = covering_rows(portions, self.num_chunks, size, term.num_rows, share.seed).ravel()
+        losses = term.losses(layout.leaves, FRUGAL_BYTES)
+        places, factors = _by_priority(losses, size * self.num_active, share.seed)
+        places, factors = places[: size * self.num_chunks], factors[: size * self.num_chunks]
         pick = lambda column: column.at[places].get(mode="promise_in_bounds")
+        weight = pick(term.weight) if term.weight.ndim else term.weight
         rows = jax.tree.map(pick, term.rows)
-        factor = term.num_rows / size / self.num_active.astype(term.weight.dtype)
-        weight = factor * (pick(term.weight) if term.weight.ndim else term.weight)
-        rows = (*rows[:-1], weight) if weight.ndim else rows
         self.term = term._replace(rows=rows, num_rows=len(places), weight=weight)
         self.layout, self.plan, self.kept = layout, plan._replace(keep_rows=False), None
-        self._weight = jnp.where(jnp.arange(len(places)) < size * self.num_active, weight, 0)
+        self._weight = weight * factors
+        self._roots = jnp.sqrt(factors).astype(layout.dtype).reshape(self.num_chunks, size)
         self._stored: Rows | None = None
         if plan.keep_rows:
             self._stored, outputs = self._store()
@@ -65,15 +68,15 @@ class Portioned(Jacobian):
 
     def chunk(self, index: Any, seed: Any = 0) -> Rows:
         if self._stored is None:
-            return self._rows(self._examples(index * self.plan.chunk), self.plan.chunk)[0]
-        take = lambda x: jax.lax.dynamic_index_in_dim(
-            x, index, 0, False, allow_negative_indices=False
-        )
-        return jax.tree.map(take, self._stored)
+            return self._compute(index)[0]
+        return jax.tree.map(lambda whole: _portion(whole, index), self._stored)
+
+    def _compute(self, index: Any) -> tuple[Rows, jax.Array]:
+        rows, outputs = self._rows(self._examples(index * self.plan.chunk), self.plan.chunk)
+        return row_ops.scale_rows(rows, _portion(self._roots, index)), outputs
 
     def _store(self) -> tuple[Rows, jax.Array]:
-        size = self.plan.chunk
-        compute = jax.jit(lambda index: self._rows(self._examples(index * size), size), inline=True)
+        compute = jax.jit(self._compute, inline=True)
         blank = lambda like: jnp.zeros((self.num_chunks, *like.shape), like.dtype)
 
         def write(index: jax.Array, stored: Any) -> Any:
@@ -86,12 +89,31 @@ class Portioned(Jacobian):
         return jax.lax.fori_loop(jnp.int32(0), self.num_active, write, start)
 
     def _products(self, start: Any) -> tuple[Callable, Callable]:
+        index = start // self.plan.chunk
         if self._stored is None:
-            return super()._products(start)
-        rows = self.chunk(start // self.plan.chunk)
+            (jvp, vjp), roots = super()._products(start), _portion(self._roots, index)
+            return lambda v: roots * jvp(v), lambda u: vjp(roots * u)
+        rows = self.chunk(index)
         return lambda v: row_ops.jvp(rows, self.layout.split(v)), lambda u: row_ops.vjp(rows, u)
 
     def _over_blocks[T](self, body: Callable[[T, Any, jax.Array], T], initial: T) -> T:
         size = self.plan.chunk
         step = lambda index, carry: body(carry, index * size, jnp.ones(size, bool))
         return jax.lax.fori_loop(jnp.int32(0), self.num_active, step, initial)
+
+
+def _by_priority(losses: jax.Array, count: jax.Array, seed: Any) -> tuple[jax.Array, jax.Array]:
+    """A random order that favours large `losses`, and the weights with which the first `count` rows
+    give any sum over all without bias (priority sampling, after Duffield, Lund and Thorup, 2007).
+    """
+    sizes, places = jnp.abs(losses) ** POWER, jnp.arange(len(losses), dtype=jnp.uint32)
+    chances = EVENNESS + jnp.nan_to_num(sizes / jnp.mean(sizes), nan=1.0)
+    words = scramble(places + scramble(jnp.asarray(seed).astype(jnp.uint32) + 1))
+    uniform = ((words >> 8) + 1).astype(chances.dtype) * 2.0**-24
+    waits, chances, order = jax.lax.sort((uniform / chances, chances, places), num_keys=1)
+    cut = waits.at[count].get(mode="fill", fill_value=jnp.inf)
+    return order, jnp.where(places < count, jnp.maximum(1, 1 / (cut * chances)), 0)
+
+
+def _portion(whole: jax.Array, index: Any) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(whole, index, 0, False, allow_negative_indices=False)
