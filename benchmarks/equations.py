@@ -18,11 +18,15 @@ from benchmarks.tasks import Task, burgers_solution, derivatives, init_network, 
 type Field = Callable[[Array], Array]
 type Sampler = Callable[[Array], Array]
 
-MARKS = (1e-1, 1e-2, 1e-3, 1e-4)
 CONDITION = 10.0
 
 
-def with_fixed_points(task: Task, seed: int) -> Task:
+def conditions(task: Task) -> list[str]:
+    """The groups that hold initial and boundary conditions."""
+    return [name for name in task.groups if name not in ("inside", "measured")]
+
+
+def with_fixed_points(task: Task, seed: Any) -> Task:
     """The same problem on one draw of each sampler."""
     keys = jax.random.split(jax.random.key(seed), len(task.data))
     pairs = zip(task.data.items(), keys, strict=True)
@@ -50,7 +54,7 @@ def _task(
         return jnp.linalg.norm(found.ravel() - np.ravel(exact)) / np.linalg.norm(exact)
 
     residuals, data = ({name: pair[i] for name, pair in groups.items()} for i in range(2))
-    return Task(residuals, data, params, error, MARKS, "relative error of the solution")
+    return Task(residuals, data, params, error, error_name="relative error of the solution")
 
 
 def _on_ring(layers: Any, point: Array) -> Array:
@@ -210,14 +214,14 @@ def kovasznay(seed: int, rows: int = 2048, width: int = 20) -> Task:
 def growth(seed: int, rows: int = 80, width: int = 12) -> Task:
     """An inverse problem: the rate r of u' = r·u(1 - u), from 30 measurements with noise 0.02.
 
-    The error is that of r, relative to the rate that fits the exact curve to the same data.
+    The error is that of u and r together, against the exact curve that fits the same data.
     """
     from scipy.optimize import curve_fit
 
     logistic = lambda t, rate, first: 1 / (1 + (1 / first - 1) * np.exp(-rate * t))
     times = np.linspace(0, 1, 30)
     values = logistic(times, 5, 0.1) + 0.02 * np.random.default_rng(seed).normal(size=30)
-    rate = curve_fit(logistic, times, values, (5, 0.1))[0][0]
+    rate, first = curve_fit(logistic, times, values, (5, 0.1))[0]
 
     def inside(params: Any, t: Array) -> Array:
         u, slope, _ = derivatives(functools.partial(network, params["layers"]), t, 0)
@@ -229,8 +233,10 @@ def growth(seed: int, rows: int = 80, width: int = 12) -> Task:
         "measured": (measured, jnp.stack([times, values], 1)),
     }
     params = {"layers": init_network((1, width, width, 1), seed), "rate": jnp.ones(())}
-    task = _task(groups, params, lambda params, _: params["rate"], np.zeros(1), [rate])
-    return task._replace(marks=MARKS[:3], error_name="relative error of the rate")
+    points = np.linspace(0, 1, 101)[:, None]
+    model = lambda params, t: jnp.append(network(params["layers"], t), params["rate"] / rate)
+    exact = np.hstack([logistic(points, rate, first), np.ones_like(points)])
+    return _task(groups, params, model, points, exact)
 
 
 def deeponet(seed: int, rows: int = 4096, width: int = 20) -> Task:

@@ -183,10 +183,10 @@ def compile_runner(stepper: Stepper, params: Any, data: Any) -> Runner:
     return Runner(run, {"compile_seconds": compile_seconds, "working_bytes": advance.working_bytes})
 
 
-def fit_runner(task: Task) -> Runner:
+def fit_runner(task: Task, loss: Any = None, **settings: Any) -> Runner:
     """`bp.fit` on its defaults. Its compilation is what a first call takes beyond a second."""
-    loss = bp.squared_error(task.groups)
-    one_step = lambda: bp.fit(loss, task.params, task.data, max_steps=1)
+    loss = loss or bp.squared_error(task.groups)
+    one_step = lambda: bp.fit(loss, task.params, task.data, max_steps=1, **settings)
     forget_compilations()
     first, second = timed(one_step)[0], timed(one_step)[0]
 
@@ -194,6 +194,6 @@ def fit_runner(task: Task) -> Runner:
         has_ended = lambda snapshot: not trace.score(snapshot.params)
         options: Any = {"callback": has_ended, "callback_every": 1, "progress": False}
         trace.start()
-        bp.fit(loss, params, data, max_steps=10**5, **options)
+        bp.fit(loss, params, data, max_steps=10**5, **options, **settings)
 
     return Runner(run, {"compile_seconds": first - second})

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.custom_batching import custom_vmap
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxopt_bp._jaxprs import hoist_constants
-from jaxopt_bp._trees import mesh_of, scramble
+from jaxopt_bp._trees import PyTree, mesh_of, scramble
 
 _RARE_BLOCKS = 16
 
@@ -135,6 +136,14 @@ def scattered_rows(batch: Any, num_batches: int, size: int, seed: Any) -> jax.Ar
     mixed = scramble(run + jnp.asarray(seed).astype(jnp.uint32) * jnp.uint32(0x9E3779B9))
     place = ((mixed >> 8) + jnp.asarray(batch).astype(jnp.uint32)) % num_batches
     return (run * num_batches + place).astype(jnp.int32)
+
+
+def take_rows(table: PyTree, places: jax.Array) -> PyTree:
+    """These rows of each column, on every device of a mesh with explicit axes."""
+    mesh = mesh_of(table)
+    sharding = NamedSharding(mesh, PartitionSpec()) if mesh and mesh.explicit_axes else None
+    take = lambda column: column.at[places].get(mode="promise_in_bounds", out_sharding=sharding)
+    return jax.tree.map(take, table)
 
 
 def covering_rows(batch: Any, num_batches: int, size: int, count: int, seed: Any) -> jax.Array:

@@ -13,22 +13,27 @@ from jaxopt_bp.fit.run import Run, value_and_grad
 from jaxopt_bp.fit.stopping import RUNNING, initial_progress
 
 # Steps between looks at the balance: of a least-squares method, and of any other.
-EVERY, _OTHERS_EVERY = 5, 100
+_EVERY, _OTHERS_EVERY = 5, 100
+# After twice so many looks, and then after each so many, the interval doubles.
+_LOOKS = 10
 # The weights stay while none is off by this factor, so that the loss settles and can converge.
-SLACK = 2.0
+_SLACK = 2.0
 
 
 def rebalanced(job: Job, run: Run) -> Run:
     """The run after a step, with new weights if they are due, and its losses by those."""
     state = run.state
-    every = _OTHERS_EVERY if read_report(state.optimizer).info is None else EVERY
+    every = _OTHERS_EVERY if read_report(state.optimizer).info is None else _EVERY
 
     def look() -> tuple[Any, jax.Array]:
         weights = job.weighted(state.weights).balanced_weights(state.params)
-        pairs = jax.tree.map(lambda a, b: (a > SLACK * b) | (b > SLACK * a), weights, state.weights)
-        return weights, jnp.any(jnp.stack(jax.tree.leaves(pairs)))
+        pairs = jax.tree.map(lambda a, b: (a > _SLACK * b) | (b > _SLACK * a), weights, state.weights)
+        # Where groups conflict, a whole move would swing the parameters, and the weights back.
+        halfway = jax.tree.map(lambda a, b: jnp.sqrt(a) * jnp.sqrt(b), weights, state.weights)
+        return halfway, jnp.any(jnp.stack(jax.tree.leaves(pairs)))
 
-    is_due = (state.step % every == 0) & (run.status == RUNNING)
+    doublings = jnp.log2(jnp.maximum(state.step / (_LOOKS * every), 1)).astype(jnp.int32)
+    is_due = (state.step % (every << doublings) == 0) & (run.status == RUNNING)
     weights, is_off = rarely(is_due, look, lambda: (state.weights, jnp.array(False)))
     before = run.loss, run.best_loss, run.grad
 

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxopt_bp._batching import covering_rows
+from jaxopt_bp._batching import covering_rows, take_rows
 from jaxopt_bp._contract import Hints
 from jaxopt_bp._data import count_rows
 from jaxopt_bp._report import read_on_host
-from jaxopt_bp._trees import PyTree, mesh_of
+from jaxopt_bp._trees import PyTree
 from jaxopt_bp.curvature.structure.portions import count_portions
 from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.result import FitState
@@ -114,7 +113,4 @@ def _sample(part: PyTree, num_batches: int, step: jax.Array, seed: jax.Array) ->
     count = count_rows(part)
     size = math.ceil(count / num_batches)
     places = covering_rows(step % num_batches, num_batches, size, count, seed)
-    mesh = mesh_of(part)
-    sharding = NamedSharding(mesh, PartitionSpec()) if mesh and mesh.explicit_axes else None
-    take = lambda leaf: leaf.at[places].get(mode="promise_in_bounds", out_sharding=sharding)
-    return jax.tree.map(take, part)
+    return take_rows(part, places)

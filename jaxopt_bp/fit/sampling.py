@@ -11,12 +11,12 @@ from jaxopt_bp._trees import PyTree, working_dtype
 
 # Steps between evaluations of the held-out draw: of a least-squares method, and of any other.
 EVALUATE_EVERY, EVALUATE_OTHERS_EVERY = 5, 100
-# Evaluations in a period over which progress is judged: while rows can be added, and at least after.
-_SHORT_PERIOD, _LONG_PERIOD = 2, 10
-# The factors by which the held-out loss falls in a period that is fast, or not quite level.
-FAST, _LEVEL = 2.0, 1.01
+# Evaluations in a period over which progress is judged. It is long once a step has all the rows.
+_SHORT_PERIOD, _PLATEAU, _LONG_PERIOD = 2, 6, 10
+# In a fast period the held-out loss falls by this factor, and in a level one by at most this share.
+_FAST, _LEVEL = 8.0, 0.01
 # A step has fitted its own rows alone if their loss is this many times below the held-out one.
-OVERFIT = 3.0
+_OVERFIT = 3.0
 
 
 class Sampling(NamedTuple):
@@ -45,16 +45,17 @@ class Sampling(NamedTuple):
 
         Plateaus last longer the older a fit is, so the wait for its end grows with its age.
         """
-        has_all, counted = (
-            self.growth * first_share >= 1,
-            self._replace(evaluations=self.evaluations + 1),
-        )
-        period = jnp.where(has_all, jnp.maximum(_LONG_PERIOD, age // 3), _SHORT_PERIOD)
-        is_flat = ~(jnp.abs(loss) * (_LEVEL - 1) < self.mark - loss)
-        is_slow = (FAST * loss > self.mark) & (loss > OVERFIT * own_loss)
-        growth = jnp.where(~has_all & (is_flat | is_slow), 2 * self.growth, self.growth)
+        has_all, evaluations = self.growth * first_share >= 1 - 1e-6, self.evaluations + 1
+        is_flat = ~(jnp.abs(loss) * _LEVEL < self.mark - loss)
+        overfits = ~has_all & (_FAST * loss > self.mark) & (loss > _OVERFIT * own_loss)
+        # More rows do not help on a plateau, unless it lasts.
+        period = jnp.where(is_flat & ~overfits, _PLATEAU, _SHORT_PERIOD)
+        period = jnp.where(has_all, jnp.maximum(_LONG_PERIOD, age // 3), period)
+        growth = jnp.where(~has_all & (is_flat | overfits), 2 * self.growth, self.growth)
         judged = self.anew(loss)._replace(growth=growth, is_level=has_all & is_flat)
-        return optax.tree.where(counted.evaluations >= period, judged, counted)
+        return optax.tree.where(
+            evaluations >= period, judged, self._replace(evaluations=evaluations)
+        )
 
 
 def initial_sampling(params: PyTree, read_params: bool) -> Sampling:

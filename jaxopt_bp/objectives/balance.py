@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_bp._batching import covering_rows
+from jaxopt_bp._batching import covering_rows, take_rows
 from jaxopt_bp._derivatives import jacobian
 from jaxopt_bp.objectives.term import FRUGAL_BYTES, Term
 
@@ -34,18 +34,17 @@ def balancing_factors(
 
 def _trace(term: Term, leaves: list[jax.Array]) -> jax.Array:
     modes = term.modes(leaves)
-    point = [leaf for leaf in leaves]
 
     def of_example(example: Any) -> jax.Array:
         whitened = lambda leaves: (term.whiten(term.outputs(leaves, example), example), None)
-        blocks, _ = jacobian(whitened, point, term.num_outputs, modes, term.repairs)
+        blocks, _ = jacobian(whitened, leaves, term.num_outputs, modes, term.repairs)
         return sum(jnp.sum(jnp.abs(block) ** 2, dtype=term.weight.dtype) for block in blocks)
 
     if term.rows is None:
         return of_example(None)
     count = min(_ROWS, term.num_rows)
     places = covering_rows(0, term.num_rows // count, count, term.num_rows, 0)
-    rows = jax.tree.map(lambda column: column[places], term.rows)
+    rows = take_rows(term.rows, places)
     per_row = term.num_outputs * sum(leaf.nbytes for leaf in leaves)
     at_once = int(np.clip(4 * FRUGAL_BYTES // per_row, 1, count)) if term.is_mappable else None
     return term.num_rows * jnp.mean(jax.lax.map(of_example, rows, batch_size=at_once))

@@ -67,9 +67,26 @@ def four_devices():
     loss_on = lambda x: fit(params, data | {"fit": x}).loss
     np.testing.assert_allclose(jax.jit(jax.vmap(loss_on))(batch)[3], loss_on(np.asarray(batch)[3]))
 
+    check_sampler(auto, explicit)
     last = jax.devices()[-1]
     result = fit(*jax.device_put(problem(64), last))
     assert all(leaf.devices() == {last} for leaf in jax.tree.leaves(result))
+
+
+def check_sampler(*meshes):
+    params, data = problem(4)
+    draw = lambda key, **place: jax.random.uniform(key, (8000, 4), minval=-1, **place)
+    run = lambda params, draw: bp.fit(LOSS, params, data | {"fit": draw}, balance=True, max_steps=9)
+    expected, spec = run(params, draw), PartitionSpec("rows")
+    constrained = lambda key: jax.lax.with_sharding_constraint(draw(key), spec)
+    for mesh, sharded in zip(
+        meshes, (constrained, lambda key: draw(key, out_sharding=spec)), strict=True
+    ):
+        with jax.set_mesh(mesh):
+            result = run(jax.device_put(params, PartitionSpec()), sharded)
+        # Each device picks among its own rows, so only the held-out draw is the same.
+        np.testing.assert_allclose(result.history.loss[0], expected.history.loss[0])
+        assert len(result.params[0][0].devices()) == 4 and result.loss < 3 * expected.loss
 
 
 def check_collectives(optimizer, params, data):

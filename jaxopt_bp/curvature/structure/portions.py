@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxopt_bp._batching import take_rows
 from jaxopt_bp._trees import scramble
 from jaxopt_bp.curvature.structure import rows as row_ops
 from jaxopt_bp.curvature.structure.jacobian import Jacobian, Member
@@ -51,9 +52,8 @@ class Portioned(Jacobian):
         losses = term.losses(layout.leaves, FRUGAL_BYTES)
         places, factors = _by_priority(losses, size * self.num_active, share.seed)
         places, factors = places[: size * self.num_chunks], factors[: size * self.num_chunks]
-        pick = lambda column: column.at[places].get(mode="promise_in_bounds")
-        weight = pick(term.weight) if term.weight.ndim else term.weight
-        rows = jax.tree.map(pick, term.rows)
+        weight = take_rows(term.weight, places) if term.weight.ndim else term.weight
+        rows = take_rows(term.rows, places)
         self.term = term._replace(rows=rows, num_rows=len(places), weight=weight)
         self.layout, self.plan, self.kept = layout, plan._replace(keep_rows=False), None
         self._weight = weight * factors
