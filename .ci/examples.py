@@ -26,19 +26,8 @@ BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 def run_page(page: Path) -> None:
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
     for block in BLOCK.finditer(text):
-        if "import nnx" in block[1] and not nnx_imports():
-            print(f"{page.name}: skipped a block, since NNX does not import", file=sys.stderr)
-            continue
         padding = "\n" * text.count("\n", 0, block.start(1))  # Tracebacks name the page's lines.
         exec(compile(padding + block[1], page, "exec"), namespace)
-
-
-def nnx_imports() -> bool:
-    try:
-        importlib.import_module("flax.nnx")
-    except ImportError:
-        return False
-    return True
 
 
 def run_docstrings() -> None:

@@ -91,7 +91,7 @@ def convection(seed: int, rows: int = 4096, width: int = 20) -> Task:
 
 @functools.cache
 def allen_cahn_solution(modes: int = 8192, steps: int = 4000) -> tuple[np.ndarray, np.ndarray]:
-    """By Strang splitting: diffusion is exact in Fourier space, and so is the reaction pointwise."""
+    """By Strang splitting: diffusion is exact in Fourier space, and the reaction pointwise."""
     x, dt = np.linspace(-1, 1, modes, endpoint=False), 1 / steps
     decay = np.exp(-1e-4 * (np.pi * np.fft.rfftfreq(modes, 1 / modes)) ** 2 * dt)
     react = lambda u: u / np.sqrt(u**2 + (1 - u**2) * np.exp(-5 * dt))
@@ -117,7 +117,7 @@ def allen_cahn(seed: int, rows: int = 4096, width: int = 20) -> Task:
 
 
 def wave(seed: int, rows: int = 4096, width: int = 20) -> Task:
-    """u_tt = 4 u_xx on the unit square, with a first and a fifth mode (Rathore and others, 2024)."""
+    """u_tt = 4 u_xx on the unit square, with modes 1 and 5 (Rathore and others, 2024)."""
     model = lambda layers, point: network(layers, 2 * point - 1)
     mode = lambda k, point: jnp.sin(k * jnp.pi * point[0]) * jnp.cos(2 * k * jnp.pi * point[1])
     exact = lambda point: mode(1, point) + mode(5, point) / 2

@@ -225,7 +225,9 @@ def table_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+        "  ".join(
+            [name.ljust(widths[0]), *map(str.rjust, cells, widths[1:], strict=False)]
+        ).rstrip()
         for name, *cells in lines
     )
 

@@ -1,7 +1,7 @@
 """Seconds for a physics-informed network to solve each equation, beside every peer, in float64.
 
 Each entrant runs with each of `--weights`, a factor on the loss of the conditions, and a peer with
-each of `--rows` too. It counts with its best, as the median over seeds. Compilation is listed apart.
+each of `--rows` too. It counts with its best, as the median over seeds. Compilation stands apart.
 """
 
 import argparse

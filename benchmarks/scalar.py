@@ -134,7 +134,7 @@ def first_order(report: harness.Report) -> Record:
         timers = [update_timer(each, params) for each in optimizers.values()]
         # Taking turns exposes every method to the same disturbances.
         rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
-        seconds = dict(zip(optimizers, map(min, *rounds), strict=True))
+        seconds = dict(zip(optimizers, map(min, *rounds, strict=False), strict=True))
         results[f"{optax.tree.size(params):,} parameters"] = seconds
     cell = lambda seconds, name: (
         f"{number_text(1e6 * seconds[name])} ({seconds[name] / seconds['optax.adam']:.2f}x)"

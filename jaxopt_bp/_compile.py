@@ -42,7 +42,7 @@ class Mixed:
         return self._arrays, self._static
 
     @classmethod
-    def tree_unflatten(cls, static: tuple, arrays: Any) -> "Mixed":
+    def tree_unflatten(cls, static: tuple, arrays: Any) -> Mixed:
         # JAX also puts placeholders where the arrays were, which must not turn static.
         mixed = object.__new__(cls)
         mixed._arrays, mixed._static = list(arrays), static
@@ -173,11 +173,11 @@ class Traced:
         inputs = program.inputs[len(self._constants) :]
         return program, dict(zip(self._code.places, inputs, strict=True))
 
-    def tree_flatten(self) -> tuple[list, "_Code"]:
+    def tree_flatten(self) -> tuple[list, _Code]:
         return self._constants, self._code
 
     @classmethod
-    def tree_unflatten(cls, code: "_Code", constants: Any) -> "Traced":
+    def tree_unflatten(cls, code: _Code, constants: Any) -> Traced:
         traced = object.__new__(cls)
         traced._constants, traced._code = list(constants), code
         return traced

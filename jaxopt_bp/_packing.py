@@ -27,7 +27,7 @@ class Packing(NamedTuple):
     runs: tuple[tuple[tuple[int, ...], ...], ...]
 
     @classmethod
-    def of(cls, leaves: Sequence[Any]) -> "Packing":
+    def of(cls, leaves: Sequence[Any]) -> Packing:
         def kind(leaf: Any) -> Any:
             is_small = (leaf.ndim < 2 or leaf.size == 1) and not jnp.iscomplexobj(leaf)
             return jnp.result_type(leaf).name if is_small else None

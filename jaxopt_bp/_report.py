@@ -89,7 +89,7 @@ class Report(NamedTuple):
     restart: Restart | None = None
     evidence: tuple[jax.Array, jax.Array] | None = None
 
-    def then(self, later: "Report") -> "Report":
+    def then(self, later: Report) -> Report:
         """The report of this link followed by a `later` one, which alone knows the new point."""
         first = lambda mine, theirs: theirs if mine is None else mine
         return Report(

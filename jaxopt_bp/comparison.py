@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import optax
 from jax.core import Tracer
+lazy from tqdm import tqdm
 
 from jaxopt_bp._checks import check_range
 from jaxopt_bp._trees import PyTree
@@ -79,7 +80,7 @@ class Comparison(Mapping[str, FitResult]):
         rows = self._rows()
         first, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
         return "\n".join(
-            "  ".join([name.ljust(first), *map(str.rjust, numbers, widths), ending])
+            "  ".join([name.ljust(first), *map(str.rjust, numbers, widths, strict=False), ending])
             for name, *numbers, ending in rows
         )
 
@@ -160,8 +161,6 @@ def compare(
       >>> print(list(race), race["LM"].loss < 1e-9 < race["Adam"].loss)
       ['LM', 'Adam'] True
     """
-    from tqdm import tqdm  # Here, so that importing the package does not pay for it.
-
     metrics = {} if metrics is None else metrics
     _check_arguments(optimizers, metrics, options)
     check_range("max_seconds", max_seconds, 0)

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from flax import linen
+from flax import linen, nnx
 
 import jaxopt_bp as bp
 from jaxopt_bp._compile import Mixed, Traced, jit_arrays
@@ -92,7 +92,6 @@ def array(shape, dtype=float):
 
 
 def nnx_module():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     layer = nnx.Linear(1, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
     return lambda x: layer(x[None])[0], lambda k: layer.kernel.__setitem__(..., k)
 

@@ -5,6 +5,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
@@ -92,7 +93,6 @@ def test_a_model_object_with_a_frozen_leaf_pandas_data_and_args():
 
 
 def test_an_nnx_model():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
     axes = {"x": lambda m: m.kernel[1, 0], "y": lambda m: m.bias[0]}
     surface = plot.ErrorSurface(lambda m: m(jnp.array([0.0, 2.0]))[0], model, **axes)

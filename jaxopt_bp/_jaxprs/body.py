@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.core
 import numpy as np
+lazy from jax.extend import core, linear_util
 
-from jaxopt_bp._jaxprs.equations import core
 from jaxopt_bp._jaxprs.keys import RULE_DEPTH, jaxpr_key
 
 
@@ -36,29 +36,27 @@ class Body:
         """Equal only for bodies that compute the same, in their custom rules too."""
         return self._structure, jaxpr_key(self._jaxpr, RULE_DEPTH)
 
-    def detached(self) -> "Body":
+    def detached(self) -> Body:
         """A copy that may be kept.
 
         While what JAX made of a NumPy array lives, JAX reuses it, and misses changes to the array.
         """
-        literal = core().Literal
+        literal = core.Literal
         is_array = lambda atom: isinstance(atom, literal) and isinstance(atom.val, np.ndarray)
         own = lambda atoms: [literal(a.val.copy(), a.aval) if is_array(a) else a for a in atoms]
         equations = [each.replace(invars=own(each.invars)) for each in self._jaxpr.eqns]
         jaxpr = self._jaxpr.replace(eqns=equations, outvars=own(self._jaxpr.outvars))
         return Body(jaxpr, self._structure)
 
-    def with_rules_in(self, context: Callable[[], Any]) -> "Body":
+    def with_rules_in(self, context: Callable[[], Any]) -> Body:
         """A copy whose custom derivative rules run in `context()`, whenever JAX calls them."""
         return Body(_with_rules_in(context, self._jaxpr), self._structure)
 
 
 def _with_rules_in(context: Callable[[], Any], value: Any) -> Any:
     """`value` itself unless it holds a rule, so that JAX's caches still know it."""
-    from jax.extend import linear_util  # Here, for the same reason as in `core`.
-
     inner = functools.partial(_with_rules_in, context)
-    is_same = lambda new, old: all(map(operator.is_, new, old))
+    is_same = lambda new, old: all(map(operator.is_, new, old, strict=True))
     if isinstance(value, linear_util.WrappedFun):
 
         def rule(*arguments: Any) -> Any:
@@ -69,10 +67,10 @@ def _with_rules_in(context: Callable[[], Any], value: Any) -> Any:
     if isinstance(value, tuple | list):
         items = [*map(inner, value)]
         return value if is_same(items, value) else getattr(value, "_make", type(value))(items)
-    if isinstance(value, core().Jaxpr):
+    if isinstance(value, core.Jaxpr):
         equations = [*map(inner, value.eqns)]
         return value if is_same(equations, value.eqns) else value.replace(eqns=equations)
-    if isinstance(value, core().JaxprEqn):
+    if isinstance(value, core.JaxprEqn):
         settings = {name: inner(each) for name, each in value.params.items()}
         if not is_same(settings.values(), value.params.values()):
             return value.replace(params=settings)
@@ -81,9 +79,9 @@ def _with_rules_in(context: Callable[[], Any], value: Any) -> Any:
 
 def is_tracing() -> bool:
     """Whether a transformation is under way. Arguments cannot tell: a tracer may be captured."""
-    current = core().get_opaque_trace_state()
+    current = core.get_opaque_trace_state()
     with jax.core.eval_context():
-        return current != core().get_opaque_trace_state()
+        return current != core.get_opaque_trace_state()
 
 
 def hoist_constants(function: Callable[..., Any], *arrays: Any) -> tuple[Body, list]:

@@ -1,9 +1,10 @@
 """What all reading of jaxprs shares."""
 
-import functools
-import importlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+# `jax.extend` loads Pallas, which would double the time that importing this package takes.
+lazy from jax.extend import core
 
 
 def evaluate_equation(equation: Any, *inputs: Any) -> Sequence[Any]:
@@ -17,11 +18,5 @@ def nested_equations(equations: Iterable[Any]) -> Iterator[Any]:
     pending = list(equations)
     while pending:
         yield (equation := pending.pop())
-        for body in core().jaxprs_in_params(equation.params):
+        for body in core.jaxprs_in_params(equation.params):
             pending.extend(body.eqns)
-
-
-@functools.cache
-def core() -> Any:
-    # `jax.extend` loads Pallas, which would double the time that importing this package takes.
-    return importlib.import_module("jax.extend.core")

@@ -11,8 +11,9 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+lazy from jax.extend import core
 
-from jaxopt_bp._jaxprs.equations import core, evaluate_equation, nested_equations
+from jaxopt_bp._jaxprs.equations import evaluate_equation, nested_equations
 from jaxopt_bp._trees import Identity, static_key
 
 # A custom rule is Python that JAX traces only when it is needed, so its key is that trace. Rules
@@ -23,7 +24,7 @@ _jit_keys: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
 
 def jaxpr_key(jaxpr: Any, depth: int) -> Hashable:
-    literal, inputs = core().Literal, [*jaxpr.constvars, *jaxpr.invars]
+    literal, inputs = core.Literal, [*jaxpr.constvars, *jaxpr.invars]
     names = {variable: place for place, variable in enumerate(inputs)}
     read = lambda atoms: tuple(literal_key(a) if type(a) is literal else names[a] for a in atoms)
     keys: list[Hashable] = [tuple(v.aval for v in inputs), _setting_key(jaxpr.consts, depth)]
@@ -40,7 +41,7 @@ def equation_key(equation: Any, depth: int) -> Hashable:
 def _settings_key(equation: Any, depth: int) -> Hashable:
     name, settings = equation.primitive.name, equation.params
     if name in _RULES:
-        bodies = tuple(jaxpr_key(body, depth) for body in core().jaxprs_in_params(settings))
+        bodies = tuple(jaxpr_key(body, depth) for body in core.jaxprs_in_params(settings))
         return bodies, depth and _rule_key(equation, depth - 1)
     if name == "jit":
         settings = settings | {"jaxpr": Identity(settings["jaxpr"])}
@@ -90,7 +91,7 @@ def _rule_key(equation: Any, depth: int) -> Hashable:
 def _setting_key(value: Any, depth: int) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple([_setting_key(item, depth) for item in value])
-    if isinstance(value, core().Jaxpr):
+    if isinstance(value, core.Jaxpr):
         return jaxpr_key(value, depth)
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()

@@ -11,8 +11,9 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+lazy from jax.extend import core
 
-from jaxopt_bp._jaxprs.equations import core, evaluate_equation, nested_equations
+from jaxopt_bp._jaxprs.equations import evaluate_equation, nested_equations
 from jaxopt_bp._jaxprs.keys import RULE_DEPTH, by_equality, equation_key, literal_key
 from jaxopt_bp._trees import Identity
 
@@ -258,7 +259,7 @@ class Program:
             names[variable] = self._constant(constant, variable.aval, Identity(constant))
 
         def read(atom: Any) -> int:
-            if isinstance(atom, core().Literal):
+            if isinstance(atom, core.Literal):
                 return self._constant(atom.val, atom.aval, literal_key(atom))
             return names[atom]
 

@@ -55,7 +55,7 @@ def derivatives(function: Function, point: jax.Array) -> tuple[jax.Array, Functi
         # Both passes are in reverse mode, which is all that a `jax.custom_vjp` allows.
         gradient, vjp = jax.vjp(jax.grad(function), point)
         return gradient, _traced(lambda vector: vjp(vector)[0], point)
-    except (ValueError, TypeError, NotImplementedError):
+    except ValueError, TypeError, NotImplementedError:
         gradient_at = gradient_of(function, point)
 
     def by_differences(vector: jax.Array) -> jax.Array:

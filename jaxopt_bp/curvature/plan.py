@@ -168,8 +168,8 @@ def make_plan(
         needed = min(needs[form] for form in direct) * layout.dtype.itemsize
         raise ValueError(
             f"solver={solver!r} needs {readable_size(needed)} for {n:,} parameters and {m:,} "
-            f"residuals, but memory_limit is {readable_size(limit)}. Raise it, or use solver='auto', "
-            "which turns to conjugate gradient."
+            f"residuals, but memory_limit is {readable_size(limit)}. Raise it, or use "
+            "solver='auto', which turns to conjugate gradient."
         )
     form = min(allowed, key=lambda form: costs[form])
     spare = (room - (_MATRIX_COPIES * min(m, n) ** 2 if form != "cg" else 0)) / len(terms)

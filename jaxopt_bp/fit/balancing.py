@@ -27,7 +27,9 @@ def rebalanced(job: Job, run: Run) -> Run:
 
     def look() -> tuple[Any, jax.Array]:
         weights = job.weighted(state.weights).balanced_weights(state.params)
-        pairs = jax.tree.map(lambda a, b: (a > _SLACK * b) | (b > _SLACK * a), weights, state.weights)
+        pairs = jax.tree.map(
+            lambda a, b: (a > _SLACK * b) | (b > _SLACK * a), weights, state.weights
+        )
         # Where groups conflict, a whole move would swing the parameters, and the weights back.
         halfway = jax.tree.map(lambda a, b: jnp.sqrt(a) * jnp.sqrt(b), weights, state.weights)
         return halfway, jnp.any(jnp.stack(jax.tree.leaves(pairs)))
@@ -54,10 +56,9 @@ def rebalanced(job: Job, run: Run) -> Run:
             is_off, best_loss.astype(state.best_score.dtype), state.best_score
         )
     if state.sampling is not None:
-        mark = jnp.where(
-            is_off, state.sampling.mark * (best_loss / run.best_loss), state.sampling.mark
+        changes["sampling"] = state.sampling.rescaled(
+            jnp.where(is_off, best_loss / run.best_loss, 1)
         )
-        changes["sampling"] = state.sampling._replace(mark=mark.astype(state.sampling.mark.dtype))
     return run._replace(
         state=state._replace(**changes),
         loss=loss,

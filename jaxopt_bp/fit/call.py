@@ -96,7 +96,7 @@ def fit(
       batch_size: The most rows in a step. Each epoch uses every row, in batches of equal size.
       evaluate_every: Steps between evaluations on all data, or on the held-out draw. By default
         an epoch, or with samplers 5 for the Levenberg-Marquardt family and 100 for others.
-      key: Orders the minibatches and feeds the samplers. A continued run keeps the key in its state.
+      key: Orders the minibatches and feeds the samplers. A continued run keeps its key.
       state: `result.state` of an earlier call, to continue from its last parameters. The data,
         `args` and weights may be new.
       record_params: Keep every step's parameters in `history.params`.

@@ -130,7 +130,9 @@ def _first_entry(name: str, tree: PyTree, row: Any = None) -> str | None:
             place = (*first, *map(int, index))
             where = f" at {list(place)}" if place else ""
             if name not in ("params", "args") and 1 <= len(place) <= 2:
-                where = " in " + ", ".join(map("{} {}".format, ("row", "column"), place))
+                where = " in " + ", ".join(
+                    map("{} {}".format, ("row", "column"), place, strict=False)
+                )
             return f"{name}{keystr(path)} is {_word(array[place])}{where}"
     return None
 

@@ -68,11 +68,11 @@ class Job(NamedTuple):
         """Whether finite differences stand in for derivatives that are not finite."""
         return (self.objective or self.loss).repairs
 
-    def with_repairs(self) -> "Job":
+    def with_repairs(self) -> Job:
         batch_loss = self.batch_loss and self.batch_loss.changed(repairs=True)
         return self._replace(loss=self.loss.changed(repairs=True), batch_loss=batch_loss)
 
-    def weighted(self, weights: dict[Any, jax.Array] | None) -> "Job":
+    def weighted(self, weights: dict[Any, jax.Array] | None) -> Job:
         """With the weights that `balance` has found, if any. Validation keeps the user's."""
         if weights is None or self.objective is None:
             return self

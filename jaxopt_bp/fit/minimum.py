@@ -99,7 +99,7 @@ class _Findings(NamedTuple):
     lowest: tuple[jax.Array, jax.Array]
     promises: jax.Array
 
-    def having_tried(self, points: jax.Array, losses: jax.Array) -> "_Findings":
+    def having_tried(self, points: jax.Array, losses: jax.Array) -> _Findings:
         best = jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))
         found = losses[best], points[best]
         return self._replace(lowest=optax.tree.where(found[0] < self.lowest[0], found, self.lowest))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
+lazy from tqdm import tqdm
 
 
 @contextlib.contextmanager
@@ -15,7 +16,6 @@ def progress_bar(progress: bool | None, total: int) -> Iterator[Callable[[np.nda
     if not (is_watched and jax.process_index() == 0 if progress is None else progress):
         yield lambda losses: None
         return
-    from tqdm import tqdm  # Here, so that importing the package does not pay for it.
 
     bar = None
 

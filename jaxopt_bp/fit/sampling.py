@@ -15,6 +15,8 @@ EVALUATE_EVERY, EVALUATE_OTHERS_EVERY = 5, 100
 _SHORT_PERIOD, _PLATEAU, _LONG_PERIOD = 2, 6, 10
 # In a fast period the held-out loss falls by this factor, and in a level one by at most this share.
 _FAST, _LEVEL = 8.0, 0.01
+# A period is also level if it adds less than this share to the digits that the fit has gained.
+_DIMINISHING = 0.015
 # A step has fitted its own rows alone if their loss is this many times below the held-out one.
 _OVERFIT = 3.0
 
@@ -25,6 +27,7 @@ class Sampling(NamedTuple):
     Attributes:
       origin: The parameters for the held-out draw of samplers that read them, or None.
       growth: How many times more rows a step takes than the first did.
+      first: The held-out loss when the fit began, or was last given another problem.
       mark: The best held-out loss when this period began.
       evaluations: Evaluations since then.
       is_level: The last period brought no gain, though its steps had all the rows.
@@ -32,27 +35,37 @@ class Sampling(NamedTuple):
 
     origin: PyTree
     growth: jax.Array
+    first: jax.Array
     mark: jax.Array
     evaluations: jax.Array
     is_level: jax.Array
 
-    def anew(self, loss: jax.Array) -> "Sampling":
+    def anew(self, loss: jax.Array) -> Sampling:
         mark = loss.astype(self.mark.dtype)
-        return self._replace(mark=mark, evaluations=jnp.int32(0), is_level=jnp.array(False))
+        fresh = {"evaluations": jnp.int32(0), "is_level": jnp.array(False)}
+        return self._replace(first=mark, mark=mark, **fresh)
 
-    def after(self, loss: Any, own_loss: Any, first_share: float, age: Any) -> "Sampling":
+    def rescaled(self, factor: jax.Array) -> Sampling:
+        """For new weights, which multiply the best loss by this `factor`."""
+        factor = factor.astype(self.mark.dtype)
+        return self._replace(first=factor * self.first, mark=factor * self.mark)
+
+    def after(self, loss: Any, own_loss: Any, first_share: float, age: Any) -> Sampling:
         """After evaluation number `age`, with the best `loss` so far and that on a step's rows.
 
         Plateaus last longer the older a fit is, so the wait for its end grows with its age.
         """
         has_all, evaluations = self.growth * first_share >= 1 - 1e-6, self.evaluations + 1
-        is_flat = ~(jnp.abs(loss) * _LEVEL < self.mark - loss)
+        least_gain = jnp.fmax(_LEVEL, (self.first / loss) ** _DIMINISHING - 1)
+        is_flat = ~(jnp.abs(loss) * least_gain < self.mark - loss)
         overfits = ~has_all & (_FAST * loss > self.mark) & (loss > _OVERFIT * own_loss)
         # More rows do not help on a plateau, unless it lasts.
         period = jnp.where(is_flat & ~overfits, _PLATEAU, _SHORT_PERIOD)
         period = jnp.where(has_all, jnp.maximum(_LONG_PERIOD, age // 3), period)
         growth = jnp.where(~has_all & (is_flat | overfits), 2 * self.growth, self.growth)
-        judged = self.anew(loss)._replace(growth=growth, is_level=has_all & is_flat)
+        judged = self.anew(loss)._replace(
+            first=self.first, growth=growth, is_level=has_all & is_flat
+        )
         return optax.tree.where(
             evaluations >= period, judged, self._replace(evaluations=evaluations)
         )
@@ -60,4 +73,6 @@ class Sampling(NamedTuple):
 
 def initial_sampling(params: PyTree, read_params: bool) -> Sampling:
     mark = np.array(np.inf, working_dtype(params))
-    return Sampling(params if read_params else None, np.int32(1), mark, np.int32(0), np.False_)
+    return Sampling(
+        params if read_params else None, np.int32(1), mark, mark, np.int32(0), np.False_
+    )

@@ -1,6 +1,5 @@
 """Runs a fit in short segments, between which Python shows progress and hears Ctrl-C."""
 
-import contextlib
 import math
 import time
 import warnings
@@ -17,7 +16,6 @@ from jaxopt_bp._placement import is_spread
 from jaxopt_bp._report import read_on_host, reports_loss
 from jaxopt_bp._trees import PyTree, is_array
 from jaxopt_bp.fit import loop
-from jaxopt_bp.fit.blas_threads import quiet_blas
 from jaxopt_bp.fit.diagnosis import describe_error, locate_non_finite
 from jaxopt_bp.fit.job import Job, on_device
 from jaxopt_bp.fit.prediction import check_default_precision
@@ -74,9 +72,8 @@ def fit_in_segments(
 ) -> FitResult:
     """`retrace` gives the loss as the user's own calls would compute it."""
     fit = _Fit(on_device(job), optimizer, state, set_aside, max_steps)
-    blas = quiet_blas(state.params) if reports_loss(state.optimizer) else contextlib.nullcontext()
     try:
-        with blas, progress_bar(watch.progress, max_steps) as show:
+        with progress_bar(watch.progress, max_steps) as show:
             while fit.goes_on:
                 losses = fit.advance(watch.callback_every)
                 show(losses)

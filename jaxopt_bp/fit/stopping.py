@@ -53,7 +53,7 @@ class Progress(NamedTuple):
         slope: Any = jnp.inf,
         rejected: Any = False,
         hovers: bool = False,
-    ) -> "Progress":
+    ) -> Progress:
         """`before` and `now` are parameters with their loss; `slope` is the gradient's size.
 
         A method that `hovers` may keep trying steps around a minimum, and so never be still.
@@ -73,7 +73,7 @@ class Progress(NamedTuple):
             least_slope=jnp.minimum(self.least_slope, slope),
         )
 
-    def postponed(self) -> "Progress":
+    def postponed(self) -> Progress:
         """After each check that finds no minimum the next waits longer, so they cost little."""
         return self._replace(patience=2 * self.patience)
 

@@ -57,7 +57,7 @@ class Objective:
 
     def replace(
         self, *, weights: Mapping[Any, Any] | None = None, weight_decay: PyTree = None
-    ) -> "Objective":
+    ) -> Objective:
         """A copy with other group weights or weight decay, for which nothing compiles again.
 
         Groups that `weights` leaves out keep theirs. Adding weight decay to an objective that
@@ -77,7 +77,7 @@ class Objective:
 
     def balanced(
         self, params: PyTree, data: PyTree = None, args: PyTree = None, groups: Any = True
-    ) -> "Objective":
+    ) -> Objective:
         """A copy in which each group adds the same trace to the curvature JᵀJ at `params`.
 
         The first group keeps its weight. `groups` chooses as `balance` does in `fit`, which
@@ -115,7 +115,7 @@ class Objective:
 
     def traced(
         self, params: PyTree, parts: list[PyTree], args: PyTree, precision: Any = full_precision
-    ) -> "Objective":
+    ) -> Objective:
         """A copy whose functions are traced, as they are now, for inputs like these."""
         if self.traces:
             return self
@@ -127,7 +127,7 @@ class Objective:
 
     def for_update(
         self, params: PyTree, is_visible: list[bool], data: PyTree = None, args: PyTree = None
-    ) -> tuple["Objective", dict[str, PyTree]]:
+    ) -> tuple[Objective, dict[str, PyTree]]:
         """This objective and its keywords, ready to update the leaves that are visible."""
         parts, args = self.split(data), as_traced(args)
         trace = lambda params: self.traced(params, parts, args)

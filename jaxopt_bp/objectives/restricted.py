@@ -63,10 +63,10 @@ class Restricted:
     def complete(self, params: PyTree) -> PyTree:
         return self.set_aside.complete(params)
 
-    def for_update(self, *_: Any, **keywords: Any) -> tuple["Restricted", dict[str, Any]]:
+    def for_update(self, *_: Any, **keywords: Any) -> tuple[Restricted, dict[str, Any]]:
         return self, keywords
 
-    def changed(self, **changes: Any) -> "Restricted":
+    def changed(self, **changes: Any) -> Restricted:
         """With these settings of its objective. A plain function has `repairs` alone."""
         if isinstance(self.loss, Objective):
             return dataclasses.replace(self, loss=dataclasses.replace(self.loss, **changes))

@@ -40,7 +40,7 @@ class Samplers:
     def draw(self, data: PyTree, words: Any, number: Any, params: PyTree) -> PyTree:
         """`data` with draw `number` of the key that has these two `words`."""
         rows = dict(zip(self.names, _draw(self, words, number, arrays_only(params)), strict=True))
-        return rows[None] if None in rows else {**data, **rows}
+        return rows[None] if self.names == (None,) else {**data, **rows}
 
 
 def find_samplers(data: PyTree, params: PyTree, has_groups: bool) -> Samplers | None:
@@ -117,14 +117,14 @@ def _check_repeatable(first: Traced, second: Traced, label: str) -> None:
         raise ValueError(
             f"{label} returns shapes that vary: {shapes[0]}, {shapes[1]}. {_HOW_TO_DRAW}"
         )
-    (mine, code), (theirs, other_code) = map(jax.tree.flatten, (first, second))
+    mine, theirs = map(jax.tree.leaves, (first, second))
     to_host = lambda x: (
         jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x
     )
     differs = lambda a, b: (
         a is not b and is_known(a) and not np.array_equal(to_host(a), to_host(b), True)
     )
-    if any(map(differs, mine, theirs)) or _numbers(first) != _numbers(second):
+    if any(map(differs, mine, theirs, strict=False)) or _numbers(first) != _numbers(second):
         raise ValueError(
             f"{label} gives other rows for the same key, as if it drew from NumPy too. Those "
             f"numbers would be drawn only once. {_HOW_TO_DRAW}"

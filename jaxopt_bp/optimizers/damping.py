@@ -26,8 +26,6 @@ _LEAST_PLAIN_UNIT, _MOST_PLAIN_UNIT = 0.01, 30.0
 # How strongly a minibatch's verdict moves the damping, and after how many steps that fades.
 _VERDICT_WEIGHT, _VERDICT_STEPS = 0.25, 30
 _ANNEALING = 2.0
-# On a sampler's rows, the least μ of a network as a share of the loss before the step.
-DRAWN_DAMPING = 1e-3
 
 
 class Scaling(NamedTuple):
@@ -43,7 +41,7 @@ class Scaling(NamedTuple):
     start: PyTree
     columns: jax.Array
 
-    def remembering(self, model: LinearModel, diagonal: jax.Array, forgets: Any) -> "Scaling":
+    def remembering(self, model: LinearModel, diagonal: jax.Array, forgets: Any) -> Scaling:
         if model.layout.in_network.all():
             return self
         earlier = self._replace(columns=jnp.where(forgets, 0, self.columns))
@@ -158,15 +156,6 @@ def find_range(model: LinearModel, diagonal: jax.Array, scales: jax.Array, bold:
         share = jnp.where(reach > 0, jnp.clip(misfit, share, MOST_CAUTIOUS), share)
     floor = float(limits.eps) ** 2 * jnp.minimum(-least, most)
     return Range(share * most, jnp.fmax(floor, 1e3 * float(limits.tiny)))
-
-
-def on_fresh_rows(found: Range, model: LinearModel, scales: jax.Array) -> Range:
-    """Keeps a network from spending large changes of its weights on one draw's own errors."""
-    if not model.layout.is_network:
-        return found
-    hidden = jnp.max(scales, where=model.layout.in_network, initial=0)
-    floor = DRAWN_DAMPING * model.loss.astype(scales.dtype) / hidden
-    return found._replace(floor=jnp.fmax(found.floor, jnp.minimum(floor, found.first)))
 
 
 def after_success(

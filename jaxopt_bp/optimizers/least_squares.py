@@ -50,7 +50,7 @@ class Regularization(NamedTuple):
         """What a step with this loss is judged by."""
         return loss if self.outside is None else loss + self.outside(step).astype(loss.dtype)
 
-    def with_decay(self, decay: jax.Array, point: jax.Array) -> "Regularization":
+    def with_decay(self, decay: jax.Array, point: jax.Array) -> Regularization:
         """Adds weight decay that is no part of the loss."""
         return self._replace(
             curvature=_plus(self.curvature, decay),

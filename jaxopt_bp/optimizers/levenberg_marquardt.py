@@ -355,8 +355,6 @@ class _Attempts:
         self.scales = state.scaling.squared_scales(model, system.diagonal, minibatch)
         diagonal = regularization.masked(system.diagonal)
         self.range = rules.find_range(model, diagonal, self.scales, minibatch)
-        if any(term.is_drawn for term in model.problem.terms):
-            self.range = rules.on_fresh_rows(self.range, model, self.scales)
 
     def next(self, search: _Search) -> _Search:
         search = search._replace(damping=self.range.clip(search.damping))

@@ -144,7 +144,7 @@ class ErrorSurface:
         return np.asarray(jax.lax.map(height, points, batch_size=_POINTS_AT_ONCE), float)
 
     @functools.cached_property
-    def grid(self) -> "Grid":
+    def grid(self) -> Grid:
         """The loss on a regular grid over the window."""
         x, y = np.meshgrid(*(np.linspace(*lim, self.resolution) for lim in (self.xlim, self.ylim)))
         z = self.heights(np.column_stack([x.ravel(), y.ravel()])).reshape(x.shape)

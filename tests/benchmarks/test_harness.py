@@ -104,8 +104,6 @@ def test_blocks_start_at_one_step_and_stay_a_small_part_of_the_run():
 
 @pytest.mark.parametrize("library", ["linen", "nnx", "equinox"])
 def test_every_library_writes_the_same_network(library):
-    if library == "nnx":
-        pytest.importorskip("flax.nnx", exc_type=ImportError)
     task = tasks.ridges((3, 4, 4, 2), rows=5)
     other = networks.rewritten(task, library)
     residuals = [jax.jit(each.residuals)(each.params, each.data) for each in (task, other)]

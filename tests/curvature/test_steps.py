@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -43,7 +44,6 @@ def linen():
 
 
 def nnx_model():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     rngs = nnx.Rngs(0)
     layers = nnx.Linear(3, 7, rngs=rngs), nnx.tanh, nnx.Linear(7, 6, rngs=rngs)
     graph, state = nnx.split(nnx.Sequential(*layers))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen
+from flax import linen, nnx
 
 import jaxopt_bp as bp
 from tests.fit.curve import (
@@ -135,7 +135,6 @@ def test_a_linen_model():
 
 @pytest.mark.parametrize("training", [False, True])
 def test_an_nnx_model_keeps_its_statistics_and_random_state(training):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     rngs = nnx.Rngs(0)
     norm, dropout = nnx.BatchNorm(6, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
     first, last = nnx.Linear(2, 6, rngs=rngs), nnx.Linear(6, 1, rngs=rngs)
@@ -156,7 +155,6 @@ def test_an_nnx_model_keeps_its_statistics_and_random_state(training):
 
 
 def test_an_nnx_variable_in_two_layers_is_not_silently_untied():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match=r"nnx\.split"):
         bp.fit(BY_ROW, nnx.Sequential(layer, jnp.tanh, layer), DATA)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose
 
 import jaxopt_bp as bp
@@ -253,7 +254,6 @@ def test_an_equinox_model(row, expected):
 
 
 def test_an_nnx_optimizer(row):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     rngs, x = nnx.Rngs(0), np.random.default_rng(0).normal(size=(16, 2))
     model = nnx.Sequential(nnx.Linear(2, 4, rngs=rngs), jnp.tanh, nnx.Linear(4, 1, rngs=rngs))
     optimizer = nnx.Optimizer(model, row.build(), wrt=nnx.Param)

@@ -34,14 +34,14 @@ class SolverState(NamedTuple):
     rank: jax.Array
     oversampling: jax.Array
 
-    def exact(self, wanted: Any = True) -> "SolverState":
+    def exact(self, wanted: Any = True) -> SolverState:
         """Where `wanted`, gives up sampling for the next system and inexact steps for good."""
         rank = jnp.where(wanted, 0, self.rank)
         return self._replace(inexact=self.inexact & jnp.logical_not(wanted), rank=rank)
 
     def after(
         self, model: LinearModel, system: System, pivots: Pivots, gain: jax.Array, was_easy: Any
-    ) -> "SolverState":
+    ) -> SolverState:
         """After a trial that took `gain` off the loss. One that was not easy asks for more rows."""
         accepted = gain > 0
         state = self._replace(precise=pivots.ill_conditioned | (self.precise & ~accepted))

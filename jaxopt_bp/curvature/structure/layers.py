@@ -60,7 +60,7 @@ class Layer(NamedTuple):
 
 
 def find_layers(program: Program, num_leaves: int) -> dict[int, Layer | str]:
-    """Each matrix among the first `num_leaves` inputs of `program` as a layer, or why it is none."""
+    """Each matrix among the first `num_leaves` inputs of `program` as a layer, or why not."""
     leaves = program.inputs[:num_leaves]
     additions = {i: _additions(program, leaf) for i, leaf in enumerate(leaves)}
 

@@ -26,7 +26,7 @@ _SMALL_WORK = 10**6
 class Part(NamedTuple):
     """Parameters that lie side by side: one leaf, or a layer as a matrix of inputs × outputs.
 
-    A layer's bias is the last row of its matrix. It `has_norms` if a term reads those of its weights.
+    A layer's bias is the last row of its matrix. It `has_norms` if a term normalises it.
     """
 
     leaf: int

@@ -11,7 +11,7 @@ from jaxopt_bp.objectives.term import Term
 
 
 class _Scale(NamedTuple):
-    """A value that varies along at most one `axis` of a matrix, which it multiplies or `divides`."""
+    """A value that multiplies or `divides` a matrix, and varies along at most one `axis`."""
 
     value: int
     axis: int | None
