@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import harness, race, tasks, units
+from benchmarks import equations, harness, race, tasks, units
 from benchmarks.harness import Record, number_text
 from benchmarks.tasks import Task
 from jaxopt_bp.optimizers.corrections import corrected_step
@@ -48,6 +48,8 @@ SWITCHES: dict[str, tuple[str, Any]] = {
     "refinement": ("curvature.solvers.contract.REFINED", ()),
     "row sampling": ("curvature.solvers.LEAST_OVERSAMPLING", 1e6),
     "inexact start": ("curvature.plan.INEXACT_PRODUCTS", math.inf),
+    "portions": ("curvature.structure.portions.ROWS_PER_PARAMETER", 1e9),
+    "priority": ("curvature.structure.portions.POWER", 0),
 }
 
 
@@ -76,6 +78,7 @@ def _races(folder: Path) -> dict[str, Callable[[int], Task]]:
         "tiny": lambda seed: _in_units(1e-9, seed),
         "long": lambda seed: tasks.surface(seed, 100_000, 16)._replace(marks=(1e-3,)),
         "large": lambda seed: tasks.surface(seed, 8192, 56)._replace(marks=(1e-2,)),
+        "shock": lambda seed: equations.shock(seed)._replace(marks=(1e-3,)),
     }
 
 
@@ -90,7 +93,8 @@ def measure(name: str, options: argparse.Namespace) -> Record:
     drawn = [make(seed) for seed in range(options.seeds)]
     drawn = [task._replace(error=jax.jit(task.error)) for task in drawn]
     budget = options.seconds / (3 if name == "float32" else 1)
-    runs = race.measure(race.OUR_LOOP, drawn, drawn[0].marks, budget)["runs"]
+    solver = harness.OURS if name == "shock" else race.OUR_LOOP  # Only `fit` takes samplers.
+    runs = race.measure(solver, drawn, drawn[0].marks, budget)["runs"]
     values = [min(run["errors"]) if name == "float32" else run["seconds"][-1] for run in runs]
     return {"value": statistics.geometric_mean(values)}
 

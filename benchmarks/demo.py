@@ -1,7 +1,7 @@
-"""Trains one network on measured terrain with each optimizer, for the same seconds.
+"""Trains one network on measured terrain with each optimizer, and then solves an equation.
 
 The data is `topobathy.npz` from Matplotlib's sample data: heights and sea depths around southern
-Vancouver Island. A fifth of the points is held out. Prints the errors and saves a picture.
+Vancouver Island. A fifth of the points is held out. Prints the errors and saves two pictures.
 """
 
 from pathlib import Path
@@ -13,10 +13,11 @@ import numpy as np
 import optax
 from matplotlib import cbook
 from matplotlib.colors import ListedColormap, TwoSlopeNorm
+from matplotlib.figure import Figure
 from PIL import Image
 
 import jaxopt_bp as bp
-from benchmarks import harness
+from benchmarks import demo_equation, harness
 
 NETWORK = bp.models.LayeredNetwork([2, 16, 16, 16, 1])
 TRAINING, HELD_OUT = "training (m)", "held out (m)"
@@ -72,7 +73,7 @@ def residual(params: Any, example: tuple[jax.Array, jax.Array]) -> jax.Array:
     return NETWORK(params, place) - height
 
 
-def save_picture(race: bp.Comparison, terrain: Terrain, seconds: float, path: Path) -> None:
+def draw(race: bp.Comparison, terrain: Terrain, seconds: float) -> Figure:
     figure = plt.figure(figsize=(10, 6.6), layout="constrained")
     above, below = figure.subfigures(2, height_ratios=(2, 1))
 
@@ -101,15 +102,20 @@ def save_picture(race: bp.Comparison, terrain: Terrain, seconds: float, path: Pa
         panel.set(xlabel="longitude (°)", aspect=1 / np.cos(np.radians(terrain.latitude.mean())))
     panels[0].set_ylabel("latitude (°)")
     below.colorbar(mesh, ax=panels, label="height (m)", shrink=0.9, ticks=[-1000, 0, 1000, 2000])
+    return figure
+
+
+def save(figure: Figure, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
     # A palette makes the file small enough for a README.
     Image.open(path).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(path)
+    print(f"\nSaved {path}")
 
 
 def main() -> None:
     parser = harness.command_line(__doc__)
-    parser.add_argument("--seconds", type=harness.positive(float), default=3.0, help="for each")
+    parser.add_argument("--seconds", type=harness.positive(float), default=2.0, help="for each")
     parser.add_argument("--seed", type=int, default=0, help="of the start and the held-out points")
     options = parser.parse_args()
     plt.switch_backend("agg")
@@ -136,8 +142,10 @@ def main() -> None:
         },
     )
     print(race)
-    save_picture(race, terrain, options.seconds, options.out / "demo.png")
-    print(f"\nSaved {options.out / 'demo.png'}")
+    save(draw(race, terrain, options.seconds), options.out / "demo.png")
+    race = demo_equation.solve(2.5 * options.seconds, options.seed)
+    print(race)
+    save(demo_equation.draw(race), options.out / "equation.png")
 
 
 if __name__ == "__main__":

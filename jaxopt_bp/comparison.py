@@ -143,7 +143,8 @@ def compare(
       params: As in `fit`.
       data: As in `fit`; None if there is none.
       optimizers: Any Optax optimizers, by name. One that needs keywords of its own is a dict of
-        them, such as `{"optimizer": optax.adam(1e-3), "batch_size": 256}`.
+        them, such as `{"optimizer": optax.adam(1e-3), "batch_size": 256}`. It may have its own
+        `data`, as fixed points in the place of samplers.
       max_steps: The most steps of each. By default 1,000, or no limit with `max_seconds`.
       max_seconds: Each stops at the first reading of the clock past this. Readings are 25 to 250
         ms apart at the pace of the first steps, or `callback_every` steps if that is given.
@@ -173,7 +174,7 @@ def compare(
     bar = tqdm(optimizers.items(), unit="optimizer", disable=hidden, delay=3, leave=False)
     for name, entry in bar:
         own = options | (dict(entry) if isinstance(entry, Mapping) else {"optimizer": entry})
-        run = functools.partial(fit, loss, params, data, **own)
+        run = functools.partial(fit, loss, params, **{"data": data} | own)
         try:
             result, timing, by_user = _time(run, max_seconds, metrics, own)
             found.metrics[name] = _measure(metrics, result.params)

@@ -115,8 +115,9 @@ def explain(
         return method.update(updates, state, params, **extra)
 
     observed = optax.GradientTransformationExtraArgs(method.init, update)
+    options["max_steps"] = 1
     with contextlib.suppress(_Found):
-        jax.eval_shape(lambda: fit(loss, params, data, observed, **options | {"max_steps": 1}).loss)
+        jax.eval_shape(lambda: fit(loss, params, data, observed, **options).loss)
     return found[-1]
 
 

@@ -204,7 +204,7 @@ def make_plan(
         preconditioned=preconditioned,
         terms=tuple(plans),
         memory=int(held * layout.dtype.itemsize),
-        work=int({"dense": m * n**2, "cg": INEXACT_PRODUCTS * product}.get(form, costs[form])),
+        work=int((costs | {"dense": m * n**2, "cg": INEXACT_PRODUCTS * product})[form]),
     )
 
 

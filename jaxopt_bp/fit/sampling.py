@@ -63,16 +63,12 @@ class Sampling(NamedTuple):
         period = jnp.where(is_flat & ~overfits, _PLATEAU, _SHORT_PERIOD)
         period = jnp.where(has_all, jnp.maximum(_LONG_PERIOD, age // 3), period)
         growth = jnp.where(~has_all & (is_flat | overfits), 2 * self.growth, self.growth)
-        judged = self.anew(loss)._replace(
-            first=self.first, growth=growth, is_level=has_all & is_flat
-        )
-        return optax.tree.where(
-            evaluations >= period, judged, self._replace(evaluations=evaluations)
-        )
+        is_level, waiting = has_all & is_flat, self._replace(evaluations=evaluations)
+        judged = self.anew(loss)._replace(first=self.first, growth=growth, is_level=is_level)
+        return optax.tree.where(evaluations >= period, judged, waiting)
 
 
 def initial_sampling(params: PyTree, read_params: bool) -> Sampling:
     mark = np.array(np.inf, working_dtype(params))
-    return Sampling(
-        params if read_params else None, np.int32(1), mark, mark, np.int32(0), np.False_
-    )
+    numbers: Any = np.int32(1), mark, mark, np.int32(0), np.False_
+    return Sampling(params if read_params else None, *numbers)

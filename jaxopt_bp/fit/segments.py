@@ -247,6 +247,12 @@ class _Fit:
         cause = None if self.error is None else describe_error(self.error)
         if status == Status.NON_FINITE:
             cause = locate_non_finite(job, state.params, "data")
+            if cause is None and job.samplers is not None:  # It was in the last step's own draw.
+                params = job.loss.complete(state.params)
+                drawn = job._replace(
+                    data=job.samplers.draw(job.data, state.key, state.step, params)
+                )
+                cause = locate_non_finite(drawn, state.params, "data")
         place = run.loss.sharding if run.loss.committed else None
         status, history = jax.device_put((np.int32(status), history), place)
         params = Mixed(self._set_aside.complete(run.state.best_params))

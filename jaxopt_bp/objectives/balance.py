@@ -35,7 +35,7 @@ def balancing_factors(
 def _trace(term: Term, leaves: list[jax.Array]) -> jax.Array:
     modes = term.modes(leaves)
 
-    def of_example(example: Any) -> jax.Array:
+    def of_example(example: Any) -> Any:
         whitened = lambda leaves: (term.whiten(term.outputs(leaves, example), example), None)
         blocks, _ = jacobian(whitened, leaves, term.num_outputs, modes, term.repairs)
         return sum(jnp.sum(jnp.abs(block) ** 2, dtype=term.weight.dtype) for block in blocks)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_bp._compile import Traced, arrays_only, full_precision, jit_arrays
@@ -117,14 +118,9 @@ def _check_repeatable(first: Traced, second: Traced, label: str) -> None:
         raise ValueError(
             f"{label} returns shapes that vary: {shapes[0]}, {shapes[1]}. {_HOW_TO_DRAW}"
         )
-    mine, theirs = map(jax.tree.leaves, (first, second))
-    to_host = lambda x: (
-        jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x
-    )
-    differs = lambda a, b: (
-        a is not b and is_known(a) and not np.array_equal(to_host(a), to_host(b), True)
-    )
-    if any(map(differs, mine, theirs, strict=False)) or _numbers(first) != _numbers(second):
+    captured = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=False)
+    is_new = lambda a, b: a is not b and is_known(a) and _as_bytes(a) != _as_bytes(b)
+    if any(is_new(*pair) for pair in captured) or _numbers(first) != _numbers(second):
         raise ValueError(
             f"{label} gives other rows for the same key, as if it drew from NumPy too. Those "
             f"numbers would be drawn only once. {_HOW_TO_DRAW}"
@@ -132,4 +128,9 @@ def _check_repeatable(first: Traced, second: Traced, label: str) -> None:
 
 
 def _numbers(traced: Traced) -> list[bytes]:
-    return [np.asarray(x).tobytes() for x in traced.read()[0].constants.values() if is_known(x)]
+    return [_as_bytes(x) for x in traced.read()[0].constants.values() if is_known(x)]
+
+
+def _as_bytes(array: Any) -> bytes:
+    is_key = isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()

@@ -59,7 +59,8 @@ def test_a_target_is_met_on_held_out_rows_or_the_fit_is_no_success():
 
 
 def test_float32(x32):
-    assert error(bp.fit(LOSS, network((1, 8, 1)), data(), max_steps=60).params) < 1e-4
+    params, grid = bp.fit(LOSS, network((1, 8, 1)), data(), max_steps=60).params, np.array(GRID)
+    np.testing.assert_allclose(forward(params, grid), np.exp(-2 * grid), atol=1e-4)
 
 
 def test_an_inverse_problem_stays_at_the_exact_models_rate():
@@ -129,6 +130,16 @@ def test_a_plain_function_sees_new_rows_in_every_step():
     averaging = optax.sgd(lambda count: 0.5 / (count + 1))
     result = bp.fit(loss, 0.0, draw, averaging, max_steps=900)
     assert abs(result.state.params - 5) < 0.15 and np.nanstd(result.history.batch_loss) > 1
+
+
+def test_a_rare_bad_row_is_named_and_the_best_point_kept():
+    def rarely_bad(key):
+        points = uniform(key)
+        return jnp.where(points < 5e-5, jnp.nan, points)
+
+    result = bp.fit(LOSS, START, data(rarely_bad))
+    assert result.status == bp.Status.NON_FINITE and result.loss < result.history.loss[0]
+    assert "data['inside'] is NaN in row" in result.message
 
 
 def test_one_sampler_may_return_all_groups():

@@ -33,7 +33,7 @@ class Dual(System):
         for part, *pieces in zip(model.layout.parts, *kept, strict=True):
             uses = max(p.inputs.shape[1] if isinstance(p, Outer) else part.size for p in pieces)
             if is_thin_in_dual(part.shape, uses):
-                flat = [[_by_residual(piece, uses)] for piece in pieces]
+                flat: list[Rows] = [[_by_residual(piece, uses)] for piece in pieces]
                 self._rows += row_ops.map_examples(lambda *x: jnp.concatenate(x, -1), *flat)
             else:
                 self._rows.append(jnp.concatenate([*map(row_ops.expand, pieces)], 1)[:, None])

@@ -13,7 +13,7 @@ from jaxopt_bp.curvature.solvers import triangular
 from jaxopt_bp.curvature.solvers.contract import Factor, System, read_pivots
 from jaxopt_bp.curvature.structure import gram
 from jaxopt_bp.curvature.structure.jacobian import Jacobian
-from jaxopt_bp.curvature.structure.rows import expand, side_by_side
+from jaxopt_bp.curvature.structure.rows import Rows, expand, side_by_side
 
 
 class Primal(System):
@@ -103,7 +103,7 @@ class Primal(System):
         def of_terms(jacobians: list[Jacobian], count: Any) -> jax.Array:
             def blocks(index: Any) -> list[list[jax.Array]]:
                 chunks = [self._model.in_own_units(j.chunk(index, self._seed)) for j in jacobians]
-                rows = jax.tree.map(lambda x: x.astype(dtype), side_by_side(chunks))
+                rows: Rows = jax.tree.map(lambda x: x.astype(dtype), side_by_side(chunks))
                 if root is not None:
                     rows = [(root @ jnp.concatenate([*map(expand, rows)]))[:, None]]
                 return gram.gram_blocks(rows, any(j.plan.structured for j in jacobians))

@@ -19,8 +19,8 @@ from jaxopt_bp.objectives.term import FRUGAL_BYTES
 
 # A portion has about this many residuals for each parameter, and at least so many in all.
 ROWS_PER_PARAMETER, _LEAST_RESIDUALS = 1.1, 384
-# A row's chance goes with this power of its loss, plus so many times the mean of that.
-POWER, EVENNESS = 0.5, 1.0
+# A row's chance goes with this power of its loss, plus the mean of that.
+POWER = 0.5
 
 
 def count_portions(residuals: int, parameters: int) -> int:
@@ -107,7 +107,7 @@ def _by_priority(losses: jax.Array, count: jax.Array, seed: Any) -> tuple[jax.Ar
     give any sum over all without bias (priority sampling, after Duffield, Lund and Thorup, 2007).
     """
     sizes, places = jnp.abs(losses) ** POWER, jnp.arange(len(losses), dtype=jnp.uint32)
-    chances = EVENNESS + jnp.nan_to_num(sizes / jnp.mean(sizes), nan=1.0)
+    chances = 1 + jnp.nan_to_num(sizes / jnp.mean(sizes), nan=1.0)
     words = scramble(places + scramble(jnp.asarray(seed).astype(jnp.uint32) + 1))
     uniform = ((words >> 8) + 1).astype(chances.dtype) * 2.0**-24
     waits, chances, order = jax.lax.sort((uniform / chances, chances, places), num_keys=1)
