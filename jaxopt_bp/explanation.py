@@ -150,7 +150,7 @@ def _reasons(problem: Problem) -> dict[int, str]:
         for part in (part for part in layout.parts if part.leaf not in layers):
             reason = matrices.get(part.leaf, "it is neither a matrix nor a dense layer's own bias")
             if not isinstance(reason, str):
-                reason = "another group has it the other way round, or with another bias"
+                reason = "another group gives it another bias, or other norms"
             if not part.is_layer and not term.program.readers(term.program.inputs[part.leaf]):
                 continue
             is_named = term.name is not None and part.leaf in matrices

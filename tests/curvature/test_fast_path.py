@@ -106,6 +106,18 @@ def test_reverse_derivatives(operator, count):
     assert_fast_and_right(equation(forward, operator), network(SIZES), count)
 
 
+@pytest.mark.parametrize("counts", [(9, 4), (4, 9), (500, 9)])
+@pytest.mark.parametrize("last", [lambda w, b, x: x @ w + b, lambda w, b, x: x @ w])
+def test_groups_that_meet_a_last_layer_from_opposite_sides(last, counts):
+    u = lambda p, x: last(*p[2], jnp.tanh(forward(p[:2], x)))
+    groups = {"slope": lambda p, x: jax.grad(lambda x: u(p, x)[0])(x)[0] - 1, "value": u}
+    params, loss = network((2, WIDTH, WIDTH, 3)), bp.squared_error(groups)
+    data = {name: rows(count, 2) for name, count in zip(groups, counts, strict=True)}
+    assert "params[2][0]" in bp.explain(loss, params, data).layers
+    residuals = lambda p: [by_row(f, data[name])(p) for name, f in groups.items()]
+    assert_same_step(our_step(loss, params, data, DAMPING), dense_step(residuals, params, DAMPING))
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_architectures(name):
     model, params = MODELS[name]()

@@ -68,9 +68,10 @@ class Layout:
 
         parts: list[Part] = []
         free = set(range(len(leaves)))
-        for _, layers in sorted(zip(lengths, found, strict=True), key=lambda pair: -pair[0]):
-            for layer in layers.values():
+        for place in sorted(range(len(terms)), key=lambda place: -lengths[place]):
+            for layer in found[place].values():
                 if layer.weight in free:
+                    layer = _fullest(terms[place], layer, found)
                     part = self._layer_part(layer, layer.bias in free)
                     parts.append(part._replace(has_norms=layer.weight in normed))
                     free -= {layer.weight, layer.bias}
@@ -196,14 +197,23 @@ class Layout:
                 Layer(part.leaf, part.input_axis, None, ()) if _is_unused(term, part.leaf) else None
             )
             layer = layers.get(part.leaf, absent)
-            if layer is None or layer.input_axis != part.input_axis:
+            if layer is None or (layer.norms and layer.input_axis != part.input_axis):
                 continue
-            if layer.bias == part.bias:
+            if layer.bias == part.bias and layer.input_axis == part.input_axis:
                 matching[part.leaf] = layer
             elif _is_unused(term, part.bias):
                 uses = tuple(use._replace(biased=False) for use in layer.uses)
-                matching[part.leaf] = layer._replace(bias=None, uses=uses)
+                matching[part.leaf] = layer._replace(
+                    input_axis=part.input_axis, bias=None, uses=uses
+                )
         return matching
+
+
+def _fullest(term: Term, layer: Layer, found: list[dict[int, Layer]]) -> Layer:
+    """A derivative drops a last layer's bias and forward product, which another term may show."""
+    others = (layers[layer.weight] for layers in found if layer.weight in layers)
+    shows_more = lambda other: other.bias is not None and _is_unused(term, other.bias)
+    return layer if layer.bias is not None else next(filter(shows_more, others), layer)
 
 
 def _is_unused(term: Term, leaf: int | None) -> bool:
