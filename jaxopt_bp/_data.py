@@ -182,8 +182,8 @@ def _to_numpy(leaf: Any, where: str) -> np.ndarray:
         raise ValueError(f"{where} has named fields. Pass {{k: a[k] for k in a.dtype.names}}.")
     if callable(leaf):
         raise ValueError(
-            f"{where} is a function. Only fit draws from a sampler, given as its data or as one "
-            "group's. Elsewhere call it with a key, and pass its rows."
+            f"{where} is a function. A sampler is all of fit's data or all of one group's, and may "
+            "return a tuple or a dict. Elsewhere, as for validation, call it and pass its rows."
         )
     if not (hasattr(leaf, "__array__") or isinstance(leaf, Sequence | numbers.Number)):
         raise ValueError(

@@ -19,8 +19,6 @@ from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.result import FitState
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.restricted import Restricted
-from jaxopt_bp.objectives.samplers import Samplers
-from jaxopt_bp.objectives.term import Group
 
 
 def count_batches(loss: object, data: PyTree, batch_size: int) -> int:
@@ -48,8 +46,7 @@ def rows_of_step(job: Job, state: FitState) -> tuple[Restricted, PyTree, Hints]:
     loss, data, hints = job.batch_loss, job.data, Hints(minibatch=job.num_batches > 1)
     if job.samplers is not None:
         data = job.samplers.draw(data, state.key, state.step + 1, loss.complete(state.params))
-        drawn = tuple(i for i, _ in _drawn_groups(job.loss, job.samplers))
-        hints = hints._replace(drawn=drawn, share=(job.share(state), state.step))
+        hints = hints._replace(drawn=job.drawn, share=(job.share(state), state.step))
     if job.num_batches > 1:
         loss, data = _take_batch(loss, data, job.num_batches, state.key, state.step)
     return loss, data, hints
@@ -61,15 +58,12 @@ def first_share(job: Job, state: FitState) -> float:
     if objective is None or job.samplers is None or job.num_batches > 1 or not takes_some:
         return 1.0
     parts, residuals = objective.split(job.data), 0
-    for place, group in _drawn_groups(job.loss, job.samplers):
+    for place in job.drawn:
         outputs = objective.traces[place].output_types[0].size
-        residuals += outputs * count_rows(parts[place]) if group.per_example else 0
+        residuals += (
+            outputs * count_rows(parts[place]) if objective.groups[place].per_example else 0
+        )
     return 1 / count_portions(residuals, optax.tree.size(state.params))
-
-
-def _drawn_groups(loss: Restricted, samplers: Samplers) -> list[tuple[int, Group]]:
-    groups = loss.loss.groups if isinstance(loss.loss, Objective) else ()
-    return [(place, group) for place, group in enumerate(groups) if group.name in samplers.drawn]
 
 
 def _take_batch(

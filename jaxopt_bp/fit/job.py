@@ -64,6 +64,14 @@ class Job(NamedTuple):
         return self.loss.loss if isinstance(self.loss.loss, Objective) else None
 
     @property
+    def drawn(self) -> tuple[int, ...]:
+        """The places of the groups whose rows come from a sampler."""
+        if self.objective is None or self.samplers is None:
+            return ()
+        groups = enumerate(self.objective.groups)
+        return tuple(place for place, group in groups if group.name in self.samplers.drawn)
+
+    @property
     def repairs(self) -> bool:
         """Whether finite differences stand in for derivatives that are not finite."""
         return (self.objective or self.loss).repairs

@@ -11,9 +11,10 @@ from jaxopt_bp._batching import any_in_batch, is_mapped, rarely
 from jaxopt_bp._compile import jit_arrays
 from jaxopt_bp._report import reports_loss
 from jaxopt_bp.fit.job import Job
-from jaxopt_bp.fit.result import History
+from jaxopt_bp.fit.result import History, Status
 from jaxopt_bp.fit.review import review
 from jaxopt_bp.fit.run import Run, first_run, history_entry
+from jaxopt_bp.fit.sampling import is_solved
 from jaxopt_bp.fit.steps import evaluate, status_of, step
 from jaxopt_bp.fit.stopping import RUNNING, TO_BE_CHECKED
 
@@ -61,11 +62,16 @@ def run_whole(job: Job, run: Run, max_steps: int) -> tuple[Run, History]:
 
 @jit_arrays
 def finish_minibatches(job: Job, run: Run) -> Run:
-    """Evaluates the last point too, which may lie between two evaluations."""
-    last = evaluate(job.weighted(run.state.weights), run)
+    """Evaluates the last point too, which may lie between two evaluations, and judges a plateau."""
+    job = job.weighted(run.state.weights)
+    last = evaluate(job, run)
     # Patience counts the regular evaluations alone.
     status = status_of(job, last._replace(state=run.state))
-    return last._replace(status=jnp.where(run.status == RUNNING, status, run.status))
+    status = jnp.where(run.status == RUNNING, status, run.status)
+    if job.samplers is not None and job.goals.target_loss is None:
+        ends_well = (status == Status.STALLED) & is_solved(job, last.state)
+        status = jnp.where(ends_well, jnp.int32(Status.VALIDATION), status)
+    return last._replace(status=status)
 
 
 def _advance(job: Job, run: Run, history: History, first: Any, last: Any) -> tuple[Run, History]:

@@ -219,6 +219,12 @@ class FitResult:
                 self.state.params, self._without_effect
             ):
                 return f"{names[0]} has lost its effect, so this is a plateau; try another start"
+            case Status.STALLED if self.state.sampling is not None:
+                return (
+                    "the loss on held-out rows has levelled off short of a solution or the target; "
+                    "try another start, balance=True or a larger network, or pass patience= if the "
+                    "rows are noisy"
+                )
             case Status.STALLED:
                 return (
                     "the loss stopped falling, but this may be a plateau, a saddle or a kink; "

@@ -23,8 +23,9 @@ def check_takes_minibatches(state: PyTree) -> None:
     if culprits := [each for each in all_records(state) if read_report(each).full_batch_only]:
         raise ValueError(
             f"This optimizer ({type(culprits[-1]).__name__}) needs the full batch in every step. "
-            "Drop batch_size and samplers, or use bp.levenberg_marquardt(), bp.momentum() or "
-            "optax.adam()."
+            "With batch_size or a sampler pass optax.adam(1e-3) or bp.momentum(), also in "
+            "place of a plain function's default, L-BFGS. An objective may also take "
+            "bp.levenberg_marquardt()."
         )
 
 

@@ -126,8 +126,7 @@ def _with_sampling(job: Job, run: Run) -> Run:
     state = run.state
     if state.sampling is None:
         return run
-    age = state.step // job.evaluate_every
-    sampling = state.sampling.after(run.best_loss, run.batch_loss, job.first_share, age)
+    sampling = state.sampling.after(run.best_loss, run.batch_loss, job.first_share)
     return run._replace(state=state._replace(sampling=sampling))
 
 

@@ -132,7 +132,7 @@ def decide(
     if goals.patience is not None:
         rules.append((since_best >= goals.patience, Status.VALIDATION))
     elif is_level is not False:
-        rules.append((is_level, Status.VALIDATION if goals.target_loss is None else Status.STALLED))
+        rules.append((is_level, Status.STALLED))
     rules += [(ended & satisfied, Status.CONVERGED), (ended, Status.STALLED)]
     status = jnp.int32(RUNNING)
     for holds, outcome in reversed(rules):

@@ -91,12 +91,19 @@ class Objective:
 
     def choose(self, groups: Any) -> tuple[bool, ...]:
         """For each group, whether `balance=groups` includes it."""
+        names = [group.name for group in self.groups]
         if isinstance(groups, list | tuple | set | str):
             named = dict.fromkeys([groups] if isinstance(groups, str) else groups, True)
-            groups = {group.name: False for group in self.groups} | named
+            groups = dict.fromkeys(names, False) | named
         groups = {} if groups is True else groups
+        if self.has_groups and isinstance(groups, Mapping):
+            for name, flag in groups.items():
+                if name not in names:
+                    raise ValueError(f"balance names {name!r}, but the groups are {names}.")
+                if not isinstance(flag, bool | np.bool):
+                    raise TypeError(f"balance takes True or False for a group, not {flag!r}.")
         self._check_keys("balance", groups, complete=False)
-        return tuple(bool(groups.get(group.name, True)) for group in self.groups)
+        return tuple(bool(groups.get(name, True)) for name in names)
 
     def balanced_weights(
         self, complete: Callable, params: PyTree, inputs: tuple, chosen: tuple[bool, ...]

@@ -56,6 +56,8 @@ def find_samplers(data: PyTree, params: PyTree, has_groups: bool) -> Samplers | 
         program, inputs = traced.read()
         from_key = program.downstream([inputs.pop(0)])
         read_params |= not program.downstream(inputs.values()).isdisjoint(program.outputs)
+        if not program.outputs:
+            raise ValueError(f"{label} returned no arrays.")
         if from_key.isdisjoint(program.outputs):
             raise ValueError(
                 f"{label} does not use its key, so every step would get the same rows. "
@@ -101,13 +103,19 @@ def _trace(sampler: Callable, params: PyTree, label: str) -> Traced:
     try:
         with full_precision():
             return Traced(rows, jax.ShapeDtypeStruct((2,), np.uint32), params)
+    except jax.errors.TracerArrayConversionError as error:
+        raise ValueError(
+            f"{label} hands its key or its random numbers to NumPy or pandas. Draw with "
+            "jax.random, and pick rows of a table as jnp.asarray(table)[indices]."
+        ) from error
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise ValueError(
             f"{label} makes shapes that vary with its key, or takes that key or its numbers out "
             f"of JAX ({type(error).__name__}). {_HOW_TO_DRAW}"
         ) from error
     except Exception as error:
-        error.add_note(f"{label} was called with a JAX key. {_HOW_TO_DRAW}")
+        second = ", and the parameters as its second argument" if count == 2 else ""
+        error.add_note(f"{label} was called with a JAX key{second}. {_HOW_TO_DRAW}")
         raise
 
 

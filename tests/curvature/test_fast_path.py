@@ -75,6 +75,9 @@ MODELS = {
     "factorised": lambda: around(lambda w, g, x: (w * jnp.exp(g) / 3).T @ x),
     "both": lambda: around(lambda w, g, x: (w / g[:, None] * jnp.broadcast_to(g, w.shape)) @ x),
     "normalised": normalised,
+    "normalised rows": lambda: around(
+        lambda w, g, x: x @ (w / jnp.linalg.norm(w, axis=1)[:, None])
+    ),
     "linen": linen_weight_norm,
     "equinox": equinox_weight_norm,
     "sine": lambda: around(lambda w, g, x: 3 * (x @ w), jnp.sin),

@@ -51,7 +51,7 @@ def test_dense_layers_are_found(function, expected):
     "function",
     [
         lambda w, b, x: (x @ w) / jnp.linalg.norm(w),
-        lambda w, b, x: (x / jnp.linalg.norm(w, axis=1)) @ w,
+        lambda w, b, x: (x / jnp.linalg.norm(w, axis=1)) @ w / jnp.linalg.norm(w, axis=0),
         lambda w, b, x: x @ (w @ w),
         lambda w, b, x: x @ (2 * w),
         lambda w, b, x: x @ w + w[0],

@@ -66,7 +66,8 @@ def test_it_ends_at_the_minimum_of_the_weights_that_it_shows(optimizer):
     [
         (lambda p: jnp.sum(p**2), True, "balance needs groups"),
         (bp.squared_error(lambda p: p), True, "needs groups"),
-        (bp.squared_error({"a": lambda p: p}), {"z": False}, r"keyed by the groups \['a'\]"),
+        (bp.squared_error({"a": lambda p: p}), ["z"], r"names 'z', but the groups are \['a'\]"),
+        (bp.squared_error({"a": lambda p: p}), {"a": 2.0}, "True or False"),
     ],
 )
 def test_mistakes_are_named(loss, balance, words):

@@ -58,6 +58,35 @@ def test_a_target_is_met_on_held_out_rows_or_the_fit_is_no_success():
     assert short.status == bp.Status.STALLED and not short.success
 
 
+@pytest.mark.parametrize("balance", [False, True])
+def test_a_plateau_near_the_zero_function_is_no_success(balance):
+    """Fast logistic growth from 0.1: most starts settle on u ≈ 0, which breaks only that value."""
+    u = lambda p, t: forward(p, 2 * t - 1)[0]
+    groups = {
+        "inside": lambda p, t: jax.grad(u, 1)(p, t) - 12 * u(p, t) * (1 - u(p, t)),
+        "start": lambda p, t: u(p, t) - 0.1,
+    }
+    loss, few = bp.squared_error(groups, reduction="mean"), data(lambda key: uniform(key)[:99])
+    results = [bp.fit(loss, network((1, 8, 1), seed), few, balance=balance) for seed in range(4)]
+    is_wrong = [abs(u(result.params, jnp.ones(1)) - 1) > 1e-2 for result in results]
+    assert any(is_wrong)
+    for result, wrong in zip(results, is_wrong, strict=True):
+        assert not wrong or (not result.success and "short of a solution" in result.message)
+
+
+def test_noisy_rows_end_as_a_success_only_with_patience():
+    loss = bp.squared_error(lambda p, y: p - y)
+    noisy = lambda key: 1 + jax.random.normal(key, (300,))
+    assert bp.fit(loss, 0.0, noisy).status == bp.Status.STALLED
+    assert bp.fit(loss, 0.0, noisy, patience=5).status == bp.Status.VALIDATION
+
+
+def test_a_fit_that_goes_on_after_its_end_soon_ends_again():
+    first = bp.fit(LOSS, START, data(), max_steps=5000)
+    second = bp.fit(LOSS, START, data(), state=first.state)
+    assert second.success and second.num_steps <= 100
+
+
 def test_float32(x32):
     params, grid = bp.fit(LOSS, network((1, 8, 1)), data(), max_steps=60).params, np.array(GRID)
     np.testing.assert_allclose(forward(params, grid), np.exp(-2 * grid), atol=1e-4)
@@ -168,6 +197,9 @@ def test_new_arrays_in_a_sampler_compile_nothing(compilations):
         (lambda key: (x := uniform(key))[x[:, 0] > 0.5], "shapes that vary"),
         (lambda key: uniform(key)[: jax.random.randint(key, (), 5, 9)], "same shapes"),
         (lambda key, n=iter(range(5, 99)): uniform(key)[: next(n)], "shapes that vary"),  # noqa: B008
+        (lambda key: np.ones((9, 1))[jax.random.randint(key, (4,), 0, 9)], "jnp.asarray"),
+        (lambda key, count: jax.random.uniform(key, (count, 1)), "parameters as its second"),
+        (lambda key: None, "returned no arrays"),
         (lambda: GRID, r"\(key\) or \(key, params\)"),
     ],
 )

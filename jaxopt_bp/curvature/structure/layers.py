@@ -45,8 +45,8 @@ class Layer(NamedTuple):
 
     Attributes:
       weight: The index of the leaf.
-      input_axis: The axis of the leaf that the first product contracts. A reverse derivative
-        by the inputs contracts the other.
+      input_axis: The axis of the leaf that its norms or its first product contract. A reverse
+        derivative by the inputs contracts the other.
       bias: The index of a leaf that is only ever added to such products, or None.
       uses: The products.
       norms: The values that hold the squared norm of the weights into each output.
@@ -72,9 +72,9 @@ def find_layers(program: Program, num_leaves: int) -> dict[int, Layer | str]:
         norms = [norm for norm in found if isinstance(norm, Norm)]
         if not uses:
             return "it is in no matrix product"
-        axis = uses[0].weight_axis
+        axis = (norms or uses)[0].weight_axis
         if any(norm.weight_axis != axis for norm in norms):
-            return "its norm is taken for each input, not for each output"
+            return "it has norms along both axes"
         results = {(use.result, use.result_axis) for use in uses if use.weight_axis == axis}
         bias = next((j for j, added in additions.items() if added and added <= results), None)
         biased = set() if bias is None else additions[bias] or set()
