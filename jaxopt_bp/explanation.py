@@ -36,7 +36,7 @@ class Explanation:
         the Levenberg-Marquardt family.
       num_parameters: How many real numbers are trained.
       num_residuals: How many residuals a step has, at most.
-      layers: The leaves on the fast path, weights and their biases, as in "params[0]['w']".
+      layers: The leaves on the fast path, weights and their biases, as in `params[0]['w']`.
       others: For each other trained leaf, why it takes whole columns of the Jacobian.
       memory: About how many bytes a step needs.
       work: About how many multiplications an exact step takes to form and factor its system.
