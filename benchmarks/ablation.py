@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxopt_bp as bp
 from benchmarks import equations, harness, race, tasks, units
 from benchmarks.harness import Record, number_text
 from benchmarks.tasks import Task
@@ -28,7 +29,7 @@ LM, DAMPING = "optimizers.levenberg_marquardt", "optimizers.damping"
 SWITCHES: dict[str, tuple[str, Any]] = {
     "corrections": (
         f"{LM}.corrected_step",
-        lambda *given: corrected_step(*given[:3], 0, *given[4:]),
+        lambda *given: corrected_step(*given[:4], 0, *given[5:]),
     ),
     "mixing": ("optimizers.corrections.MIXING_DEPTH", 0),
     "second chance": ("optimizers.corrections.MISSES", 0),
@@ -86,7 +87,10 @@ def measure(name: str, options: argparse.Namespace) -> Record:
     jax.clear_caches()
     if name == "nist":
         harness.use_dtype("float64")
-        sums = units.totals(list(units.nist_records(options.data / "nist", "float64", 1000)))
+        in_full = bp.levenberg_marquardt(solver="dense")  # Without the quick steps.
+        sums = units.totals(
+            list(units.nist_records(options.data / "nist", "float64", 1000, in_full))
+        )
         return {key: sum(each[key] for each in sums.values()) for key in ("solved", "steps")}
     harness.use_dtype("float32" if name == "float32" else "float64")
     make = _races(options.data)["poisson" if name == "float32" else name]

@@ -146,7 +146,7 @@ def _edges(rows: int, low: tuple[float, float], high: tuple[float, float]) -> Sa
     return _boxes(rows, [low, first], [second, high], [low, second], [first, high])
 
 
-def helmholtz(seed: int, rows: int = 4096, width: int = 20) -> Task:
+def helmholtz(seed: int, rows: int = 4096, width: int = 20, network: Callable = network) -> Task:
     """Δu + u = f on [-1, 1]², for u = sin(πx) sin(4πy) (Wang, Teng and Perdikaris, 2021)."""
     exact = lambda point: jnp.sin(jnp.pi * point[0]) * jnp.sin(4 * jnp.pi * point[1])
 
@@ -163,6 +163,11 @@ def helmholtz(seed: int, rows: int = 4096, width: int = 20) -> Task:
     points = _grid(*[np.linspace(-1, 1, 101)] * 2)
     params = init_network((2, width, width, width, 1), seed)
     return _task(groups, params, network, points, jax.vmap(exact)(points))
+
+
+def helmholtz_sines(seed: int, rows: int = 8192, width: int = 30) -> Task:
+    """The same with a larger network of sines, for the highest accuracy."""
+    return helmholtz(seed, rows, width, lambda layers, point: network(layers, 4 * point, jnp.sin))
 
 
 def shock(seed: int, rows: int = 4096, width: int = 20) -> Task:
@@ -274,3 +279,5 @@ EQUATIONS: dict[str, Callable[..., Task]] = {
     equation.__name__: equation
     for equation in (convection, wave, helmholtz, allen_cahn, shock, kovasznay, growth, deeponet)
 }
+# It takes minutes, and runs only when it is asked for.
+EQUATIONS_AND_FINEST = EQUATIONS | {"helmholtz_sines": helmholtz_sines}

@@ -50,6 +50,7 @@ class Problem(NamedTuple):
     rows: np.ndarray
     starts: np.ndarray
     certified: np.ndarray
+    deviations: np.ndarray
 
 
 def evaluate(node: ast.AST, names: dict[str, Any]) -> Any:
@@ -84,7 +85,7 @@ def read_problem(path: Path) -> Problem:
         names = {f"b{index + 1}": value for index, value in enumerate(params)}
         return evaluate(tree, names | dict(pi=np.pi, x=row[1], x1=row[1], x2=row[-1])) - row[0]
 
-    return Problem(residual, rows, starts=table[:, :2].T, certified=table[:, 2])
+    return Problem(residual, rows, table[:, :2].T, certified=table[:, 2], deviations=table[:, 3])
 
 
 def correct_digits(found: Any, certified: np.ndarray) -> float:

@@ -18,7 +18,13 @@ import optax
 import jaxopt_bp as bp
 from benchmarks import harness, plain_solvers, solvers
 from benchmarks.dsgnar import dsgnar
-from benchmarks.equations import CONDITION, EQUATIONS, conditions, with_fixed_points
+from benchmarks.equations import (
+    CONDITION,
+    EQUATIONS,
+    EQUATIONS_AND_FINEST,
+    conditions,
+    with_fixed_points,
+)
 from benchmarks.harness import OURS, Record, Report, Trace, number_text
 from benchmarks.solvers import Runner, Stepper
 from benchmarks.tasks import Task
@@ -115,7 +121,9 @@ def measure(solver: str, equation: str, options: argparse.Namespace, budget: flo
 
 
 def _task(equation: str, seed: int, share: float, width: int | None) -> Task:
-    make = functools.partial(EQUATIONS[equation], seed, **{"width": width} if width else {})
+    make = functools.partial(
+        EQUATIONS_AND_FINEST[equation], seed, **{"width": width} if width else {}
+    )
     rows = max(len(with_fixed_points(make(), 0).data["inside"]) * share, 80)
     return make(rows=int(rows))
 
@@ -152,7 +160,7 @@ def race(equation: str, options: argparse.Namespace, report: Report) -> dict[str
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser, number = harness.command_line(__doc__), harness.positive(float)
-    parser.add_argument("--tasks", nargs="+", choices=EQUATIONS, default=list(EQUATIONS))
+    parser.add_argument("--tasks", nargs="+", choices=EQUATIONS_AND_FINEST, default=list(EQUATIONS))
     parser.add_argument("--solvers", nargs="+", choices=SOLVERS, default=list(SOLVERS))
     parser.add_argument("--seeds", type=harness.positive(int), default=3, help="how many")
     parser.add_argument("--seconds", type=number, default=30.0, help="for one run")

@@ -64,11 +64,11 @@ def init_network(sizes: Sequence[int], seed: int) -> Layers:
     return jax.tree.map(jnp.asarray, layers)
 
 
-def network(layers: Layers, x: Array) -> Array:
-    """Tanh layers and then a linear one, on one example or on a batch."""
+def network(layers: Layers, x: Array, activation: Callable = jnp.tanh) -> Array:
+    """Hidden layers and then a linear one, on one example or on a batch."""
     *hidden, (last_weights, last_bias) = layers
     for weights, bias in hidden:
-        x = jnp.tanh(x @ weights + bias)
+        x = activation(x @ weights + bias)
     return x @ last_weights + last_bias
 
 

@@ -53,7 +53,7 @@ def nist_records(
 ) -> Iterator[Record]:
     for number, name in enumerate(sorted(nist.PROBLEMS)):
         problem = nist.read_problem(folder / f"{name}.dat")
-        reference = _Reference(problem, dtype)
+        reference = Reference(problem, dtype)
         loss = bp.squared_error(lambda p, row, units, f=problem.residual: f(p / units, row))
         for index, (kind, start, units) in enumerate(nist_starts(number, problem)):
             inputs = (np.asarray(each, dtype) for each in (start * units, problem.rows))
@@ -67,23 +67,24 @@ def nist_records(
             }
 
 
-class _Reference:
+class Reference:
     """A NIST problem in float64, judging answers by what `dtype` can reach."""
 
     def __init__(self, problem: nist.Problem, dtype: str) -> None:
         residuals = lambda params: jax.vmap(problem.residual, (None, 0))(params, problem.rows)
-        self._residuals, self._jacobian = jax.jit(residuals), jax.jit(jax.jacfwd(residuals))
+        self.residuals, self.jacobian = jax.jit(residuals), jax.jit(jax.jacfwd(residuals))
         # The data and the model are each known to a few units in their last place.
         self._floor = np.sum((4 * np.finfo(dtype).eps * problem.rows[:, 0]) ** 2)
-        self._best = self.loss(problem.certified) * (1.0001 if dtype == "float64" else 1.05)
+        self._best = self.loss(problem.certified)
+        self._margin = 1.0001 if dtype == "float64" else 1.05
 
     def loss(self, params: np.ndarray) -> float:
-        return float(np.sum(np.square(self._residuals(params))))
+        return float(np.sum(np.square(self.residuals(params))))
 
     def scipy(self, start: np.ndarray, units: Any = 1.0) -> np.ndarray:
         """MINPACK's answer, with exact derivatives and its tolerances tightened."""
-        function = lambda params: np.array(self._residuals(params / units))
-        jacobian = lambda params: np.array(self._jacobian(params / units)) / units
+        function = lambda params: np.array(self.residuals(params / units))
+        jacobian = lambda params: np.array(self.jacobian(params / units)) / units
         try:
             with warnings.catch_warnings(action="ignore"):
                 options = {"method": "lm", "x_scale": "jac"} | TIGHT
@@ -92,10 +93,16 @@ class _Reference:
             return start
 
     def is_solved_by(self, params: np.ndarray) -> bool:
-        return self.loss(params) <= self._best + self._floor
+        return self.is_near(self.loss(params), self._best)
 
     def can_be_improved(self, params: np.ndarray) -> bool:
-        return self.loss(self.scipy(params)) + self._floor < 0.95 * self.loss(params)
+        return self.is_far(self.loss(params), self.loss(self.scipy(params)))
+
+    def is_near(self, loss: float, least: float) -> bool:
+        return loss <= self._margin * least + self._floor
+
+    def is_far(self, loss: float, least: float) -> bool:
+        return least + self._floor < 0.95 * loss
 
 
 def _record(kind: str, label: str, result: bp.FitResult, solved: bool) -> Record:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from jaxopt_bp._upgrade import upgrade_state
 from jaxopt_bp.comparison import Comparison, Timing, compare
+from jaxopt_bp.curve_fitting import CurveFit, curve_fit
 from jaxopt_bp.explanation import Explanation, explain
 from jaxopt_bp.fit import FitResult, FitState, History, Snapshot, Status, fit
 from jaxopt_bp.linesearch.exact import scale_by_exact_linesearch
@@ -25,9 +26,11 @@ from jaxopt_bp.optimizers.quickprop import quickprop
 from jaxopt_bp.optimizers.scaled_conjugate_gradient import scaled_conjugate_gradient
 from jaxopt_bp.optimizers.steepest_descent import steepest_descent
 from jaxopt_bp.optimizers.variable_learning_rate import variable_learning_rate
+from jaxopt_bp.standard_errors import Uncertainty, uncertainty
 
 __all__ = [
     "Comparison",
+    "CurveFit",
     "Explanation",
     "FitResult",
     "FitState",
@@ -36,11 +39,13 @@ __all__ = [
     "Snapshot",
     "Status",
     "Timing",
+    "Uncertainty",
     "bayesian_regularization",
     "compare",
     "conjugate_gradient",
     "coordinate_descent",
     "cross_entropy",
+    "curve_fit",
     "eigenvector_descent",
     "explain",
     "fit",
@@ -60,6 +65,7 @@ __all__ = [
     "scaled_conjugate_gradient",
     "squared_error",
     "steepest_descent",
+    "uncertainty",
     "upgrade_state",
     "variable_learning_rate",
 ]

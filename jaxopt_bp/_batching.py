@@ -13,8 +13,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxopt_bp._jaxprs import hoist_constants
 from jaxopt_bp._trees import PyTree, mesh_of, scramble
 
-_RARE_BLOCKS = 16
-
 
 @custom_vmap
 def any_in_batch(flag: jax.Array) -> jax.Array:
@@ -46,7 +44,11 @@ def shortcut[T](
 
 
 def rarely[T](
-    flag: jax.Array, costly: Callable[[], T], usual: Callable[[], T], least_block: int = 1
+    flag: jax.Array,
+    costly: Callable[[], T],
+    usual: Callable[[], T],
+    least_block: int = 1,
+    most_blocks: int = 16,
 ) -> T:
     """`lax.cond`. Under `vmap` the flagged elements are gathered, so a few cost the rest little."""
     (rare, own), (common, others) = hoist_constants(costly), hoist_constants(usual)
@@ -58,7 +60,7 @@ def rarely[T](
     @run.def_vmap
     def _(size: int, batched: Any, flags: jax.Array, own: list, others: list) -> tuple[T, Any]:
         on_all = lambda body, mapped, inputs: _mapped(body, mapped, size)(inputs)
-        block = max(least_block, size // _RARE_BLOCKS)
+        block = max(least_block, size // most_blocks)
 
         def next_block(carry: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
             flags, results = carry
@@ -150,3 +152,14 @@ def covering_rows(batch: Any, num_batches: int, size: int, count: int, seed: Any
     """The same among `count` rows. The seed decides which come twice, or are left out."""
     turn = jnp.asarray(seed).astype(jnp.uint32) * jnp.uint32(0x9E3779B9) % count
     return (scattered_rows(batch, num_batches, size, seed) + turn.astype(jnp.int32)) % count
+
+
+def block_of_rows(index: Any, size: int, count: int) -> tuple[jax.Array, jax.Array]:
+    """A block's first row, and which of its rows are new: the last block overlaps its neighbour."""
+    first = jnp.asarray(index, jnp.int32) * size
+    start = jnp.minimum(first, count - size)
+    return start, start + jnp.arange(size, dtype=jnp.int32) >= first
+
+
+def window(array: jax.Array, start: Any, size: int, axis: int) -> jax.Array:
+    return jax.lax.dynamic_slice_in_dim(array, start, size, axis, allow_negative_indices=False)

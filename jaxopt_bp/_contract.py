@@ -3,11 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import optax
 
+from jaxopt_bp._bounds import Box, read_bounds
 from jaxopt_bp._compile import Traced, arrays_only, full_precision, jit_arrays, retraced
 from jaxopt_bp._data import as_traced
 from jaxopt_bp._integers import trace_on_numbers
@@ -30,6 +31,7 @@ class Hints(NamedTuple):
       drawn: The places of the groups whose rows come anew from a sampler.
       share: The fraction of those rows that this update may keep to, and a seed to pick them.
       wanted: False for a fit under `vmap` that has ended, so that it holds no other up.
+      is_handed_on: The fit is past Levenberg-Marquardt's quick steps, which need not be compiled.
       observer: While a step is traced, it is called with the problem and the plan; or None.
     """
 
@@ -37,6 +39,7 @@ class Hints(NamedTuple):
     drawn: tuple[int, ...] = ()
     share: tuple[Any, Any] = (1.0, 0)
     wanted: Any = True
+    is_handed_on: bool = False
     observer: Callable[[Any, Any], None] | None = None
 
 
@@ -54,6 +57,7 @@ class Call(NamedTuple):
       keywords: The keywords that `value_fn` takes, such as `data` and `args`.
       full_params: All parameters, where `optax.masked` hides some from this method.
       hints: What `fit` knows about its loop.
+      box: The bounds on the parameters that this method sees, or None.
     """
 
     value: Any
@@ -62,6 +66,7 @@ class Call(NamedTuple):
     keywords: dict[str, Any]
     full_params: PyTree
     hints: Hints = Hints()
+    box: Box | None = None
 
     def complete(self, params: PyTree) -> PyTree:
         """`params` with the leaves that a mask hides put back."""
@@ -71,7 +76,8 @@ class Call(NamedTuple):
         return jax.tree.map(fill, params, self.full_params, is_leaf=_is_masked)
 
     def loss(self, params: PyTree) -> jax.Array:
-        """The loss as a function of the visible parameters alone."""
+        """The loss as a function of the visible parameters alone, never outside their bounds."""
+        params = params if self.box is None else self.box.project(params)
         return self.value_fn(self.complete(params), **self.keywords)
 
 
@@ -82,6 +88,7 @@ def transformation(
     *,
     needs: tuple[str, ...],
     resolve: Callable[[dict[str, Any], PyTree, PyTree], dict[str, Any]] | None = None,
+    unbounded: str | None = None,
     **options: Any,
 ) -> optax.GradientTransformationExtraArgs:
     """Makes an Optax transformation from two module-level functions.
@@ -95,13 +102,14 @@ def transformation(
       needs: Which of "params", "value", "grad" and "value_fn" the rule cannot do without.
       resolve: `resolve(options, state, params)` calls the user's functions among the options ahead
         of each update. Otherwise those would have the whole rule traced again.
+      unbounded: Why it takes no `bounds`. Otherwise its update is cut short at them.
       **options: Hyperparameters. Arrays are traced and everything else is static.
     """
     leaves, structure = jax.tree.flatten(options, is_leaf=_is_sealed)
+    arguments = name, init, rule, needs, resolve, unbounded, structure, *leaves
     if any(map(is_array, leaves)) or _holds_functions(options):
-        made = _build.__wrapped__(name, init, rule, needs, resolve, structure, *leaves)
-        return optax.GradientTransformationExtraArgs(*made)
-    return _build(name, init, rule, needs, resolve, structure, *leaves)
+        return optax.GradientTransformationExtraArgs(*_build.__wrapped__(*arguments))
+    return _build(*arguments)
 
 
 @functools.lru_cache(maxsize=256, typed=True)
@@ -111,6 +119,7 @@ def _build(
     rule: Callable,
     needs: tuple[str, ...],
     resolve: Callable | None,
+    unbounded: str | None,
     structure: Any,
     *leaves: Any,
 ) -> Sealed:
@@ -125,6 +134,8 @@ def _build(
     ) -> tuple[PyTree, PyTree]:
         params = _floats_as_arrays(params)
         call = _read_call(name, needs, params, extra_args)
+        if (bounds := extra_args.get("bounds")) is not None:
+            call = call._replace(box=_read_box(name, unbounded, bounds, params, extra_args))
         resolved = options if resolve is None else resolve(options, state, params)
         apply = _apply_afresh if _holds_functions(resolved) else _apply_cached
         with on_device_of((params, call.keywords)):
@@ -136,7 +147,8 @@ def _build(
 def _apply(
     rule: Callable, options: dict, updates: PyTree, state: PyTree, params: PyTree, call: Call
 ) -> tuple[PyTree, PyTree]:
-    return rule(updates, state, params, call, **options)
+    updates, state = rule(updates, state, params, call, **options)
+    return updates if call.box is None else call.box.shortened(params, updates), state
 
 
 _apply_cached = jit_arrays(_apply, lambda rule, options, updates, state, *_: reports_loss(state))
@@ -177,14 +189,33 @@ def _read_call(name: str, needs: tuple[str, ...], params: PyTree, extra: dict[st
     return call._replace(value_fn=value_fn, keywords=keywords, full_params=arrays_only(full_params))
 
 
+def _read_box(
+    name: str, unbounded: str | None, bounds: Any, params: PyTree, extra: dict[str, Any]
+) -> Box | None:
+    if params is None:
+        raise TypeError(f"With bounds, {name} needs params in its update.")
+    full = _floats_as_arrays(extra.get("full_params"))
+    full = params if full is None else full
+    box = bounds if isinstance(bounds, Box) else read_bounds(bounds, full)
+    if box is not None and unbounded is not None and not box.only_holds:
+        refuse_bounds(name, unbounded)
+    return box and box.among(_visible_leaves(params, full))
+
+
+def refuse_bounds(name: str, reason: str) -> NoReturn:
+    raise ValueError(
+        f"{name} takes no bounds, since {reason}. Use fit's default optimizer, "
+        "levenberg_marquardt, gauss_newton, or a first-order method such as optax.adam."
+    )
+
+
 def _traced_loss(value_fn: Callable, seen: PyTree, call: Call, extra: dict) -> tuple[Any, dict]:
     """`value_fn` as it is now, and the keywords to call that with."""
     keywords = {key: extra[key] for key in accepted_keywords(value_fn, extra)}
     params, (inner, bound) = call.complete(seen), unbound(value_fn)
     if hasattr(inner, "for_update"):
         given = {key: value for key, value in keywords.items() if value is not None}
-        is_visible = jax.tree.leaves(jax.tree.map(_flags, seen, params, is_leaf=_is_masked))
-        return inner.for_update(params, is_visible, **(bound | given))
+        return inner.for_update(params, _visible_leaves(seen, params), **(bound | given))
     is_setting = lambda leaf: isinstance(leaf, int)
     convert = lambda path, x: x if is_setting(x) else as_traced(x, str(path[0].key))
     keywords = jax.tree.map_with_path(convert, keywords)
@@ -194,8 +225,9 @@ def _traced_loss(value_fn: Callable, seen: PyTree, call: Call, extra: dict) -> t
     return jax.tree_util.Partial(_call_traced, traced), {"keywords": arrays_only(keywords)}
 
 
-def _flags(seen: Any, full: PyTree) -> PyTree:
-    return jax.tree.map(lambda _: not _is_masked(seen), full)
+def _visible_leaves(seen: PyTree, full: PyTree) -> list[bool]:
+    flags = lambda seen, full: jax.tree.map(lambda _: not _is_masked(seen), full)
+    return jax.tree.leaves(jax.tree.map(flags, seen, full, is_leaf=_is_masked))
 
 
 def _call_traced(traced: Traced, params: PyTree, keywords: dict[str, Any]) -> jax.Array:

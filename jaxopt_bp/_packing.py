@@ -55,7 +55,7 @@ class Packing(NamedTuple):
                 xp.concatenate([xp.asarray(x).reshape(*leading, -1) for x in members], -1)
             )
 
-        return [join(run, each) if len(run) > 1 else each[0] for run, each in self._grouped(leaves)]
+        return [join(run, each) if len(run) > 1 else each[0] for run, each in self.grouped(leaves)]
 
     def unpack(self, pieces: Sequence[Any]) -> list[Any]:
         """Undoes `pack`. A single number stands for each leaf of its run."""
@@ -72,17 +72,16 @@ class Packing(NamedTuple):
 
     def firsts(self, leaves: Sequence[Any]) -> list[Any]:
         """Of a number for each leaf, which is the same throughout a run, one for each piece."""
-        return [members[0] for _, members in self._grouped(leaves)]
+        return [members[0] for _, members in self.grouped(leaves)]
 
     def spread(self, numbers: Sequence[Any]) -> list[Any]:
         """A number for each leaf, as what fills each piece."""
         sizes = lambda run: np.array([math.prod(shape) for shape in run])
         fill = lambda run, members: jnp.repeat(jnp.asarray(members), sizes(run))
-        return [
-            fill(run, each) if len(run) > 1 else each[0] for run, each in self._grouped(numbers)
-        ]
+        return [fill(run, each) if len(run) > 1 else each[0] for run, each in self.grouped(numbers)]
 
-    def _grouped(self, leaves: Sequence[Any]) -> list[tuple[tuple, list[Any]]]:
+    def grouped(self, leaves: Sequence[Any]) -> list[tuple[tuple, list[Any]]]:
+        """Each run, with its share of `leaves`."""
         supply = iter(leaves)
         return [(run, list(itertools.islice(supply, len(run)))) for run in self.runs]
 

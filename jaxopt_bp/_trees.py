@@ -144,3 +144,22 @@ def split_leaves(
         return structure.unflatten([new.get(i, leaf) for i, leaf in enumerate(leaves)])
 
     return [leaves[i] for i in places], rebuild
+
+
+def broadcast_prefix(name: str, prefix: PyTree, params: PyTree) -> list[Any]:
+    """For each leaf of `params`, the leaf of `prefix` above it, which may be None."""
+    spread: list[Any] = []
+    repeat = lambda value, subtree: spread.extend([value] * len(jax.tree.leaves(subtree)))
+    try:
+        jax.tree.map(repeat, prefix, params, is_leaf=lambda node: node is None)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} must be one value, or a pytree prefix of the parameters: {error}"
+        ) from None
+    return spread
+
+
+def entry_name(path: Any, index: Sequence[int] = ()) -> str:
+    """An element of the parameters, as the user would index it."""
+    place = ", ".join(map(str, index))
+    return f"params{jax.tree_util.keystr(path)}{place and f'[{place}]'}"

@@ -56,6 +56,12 @@ _KINDS = {name: kind for kind in Kind for name in kind.value.split()}
 # Calls that mean the same when their body is written out in place.
 _INLINED = ("jit", "remat2")
 _LEAST_PIECES = 16
+# Besides those of a known kind, what a formula may hold, and the most operations in one.
+_IN_FORMULAS = (
+    "custom_jvp_call clamp floor ceil round rem lgamma digamma erf_inv bessel_i0e bessel_i1e "
+    "reduce_prod scatter scatter-add triangular_solve"
+)
+_LONGEST_FORMULA = 500
 # Stands for the derivative of a `custom_vjp`, and can only be transposed.
 _REVERSE_ONLY = ("custom_lin", "call_hi_primitive_linearized")
 
@@ -221,6 +227,13 @@ class Program:
     def can_run(self) -> bool:
         """False for the forward derivative of what has only a reverse one."""
         return not any(equation.primitive.name in _REVERSE_ONLY for equation in self._equations())
+
+    @functools.cached_property
+    def is_formula(self) -> bool:
+        """Whether it is short, has no loop or callback, and is sure to have forward derivatives."""
+        names = {equation.primitive.name for equation in self._equations()}
+        is_plain = "scan" not in names and not names.difference(_KINDS, _IN_FORMULAS.split())
+        return is_plain and self.length <= _LONGEST_FORMULA
 
     @functools.cached_property
     def intermediate_size(self) -> int:

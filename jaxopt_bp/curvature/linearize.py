@@ -32,6 +32,7 @@ class LinearModel:
       residual_unit: The user's residual that counts as 1 here.
       column_unit: The same for each column of J.
       point: The parameters.
+      room: The lowest and the highest step that its bounds allow, or None.
       decay: The objective's weight decay at each coordinate, or None.
       jacobians: One for each term, or for a set of small terms.
       lengths: How many residuals each of `jacobians` has, on all devices together.
@@ -64,6 +65,9 @@ class LinearModel:
         if not layout.is_network:
             self.residual_unit, self.column_unit = self._choose_units(point, decay)
         self.point = point * (self.column_unit / self.residual_unit)
+        self.room = jax.tree.map(
+            lambda x: x * (self.column_unit / self.residual_unit), problem.room()
+        )
         self.decay = None if decay is None else decay / self.column_unit / self.column_unit
         outputs = [jacobian.outputs for jacobian in self.jacobians]
         self.data_loss, self.residuals = self._judge(outputs)
@@ -86,11 +90,13 @@ class LinearModel:
         return self.devices.total(products) / self.column_unit
 
     def evaluate(self, step: jax.Array) -> tuple[jax.Array, Residuals]:
-        """The true loss and residuals after `step`, added as `optax.apply_updates` will add it."""
-        pairs = zip(self.layout.leaves, self._user_leaves(step), strict=True)
-        leaves = [leaf + change for leaf, change in pairs]
+        """The true loss and residuals after `step`, or as much of it as the bounds allow."""
+        leaves = self.problem.moved(self._user_leaves(step))
         loss, residuals = self._judge([jacobian.outputs_at(leaves) for jacobian in self.jacobians])
         return loss + self._penalty(leaves), residuals
+
+    def inside(self, step: jax.Array) -> jax.Array:
+        return step if self.room is None else jnp.clip(step, *self.room)
 
     def in_own_units(self, rows: Rows) -> Rows:
         """Converts rows that one of `jacobians` gave."""
@@ -155,9 +161,14 @@ class LinearModel:
 
 def linearize(problem: Problem, plan: Plan, share: Share = ALL_ROWS) -> LinearModel:
     """Evaluates the residuals, and as much of their Jacobian as `plan` keeps."""
+    return LinearModel(problem, plan, *terms_on_device(problem, plan), share)
+
+
+def terms_on_device(problem: Problem, plan: Plan) -> tuple[list[Term], Devices]:
+    """The terms that this device evaluates, and the devices whose sums add up to the loss."""
     devices, terms = problem.devices, problem.terms
     if not devices.axes:
-        return LinearModel(problem, plan, terms, devices, share)
+        return terms, devices
 
     def on_device(term: Term, divided: bool) -> Term:
         """Makes the sum over devices count each row once, or gives every device all the rows."""
@@ -170,7 +181,7 @@ def linearize(problem: Problem, plan: Plan, share: Share = ALL_ROWS) -> LinearMo
         return term
 
     terms = [on_device(*pair) for pair in zip(terms, devices.divided, strict=True)]
-    return LinearModel(problem, plan, terms, ONE_DEVICE if plan.needs_all_rows else devices, share)
+    return terms, ONE_DEVICE if plan.needs_all_rows else devices
 
 
 def _jacobians(

@@ -12,7 +12,7 @@ from jaxopt_bp.curvature.problem import Problem
 from jaxopt_bp.curvature.structure.gram import is_large_layer
 from jaxopt_bp.curvature.structure.jacobian import TermPlan
 from jaxopt_bp.curvature.structure.layers import num_vectors
-from jaxopt_bp.curvature.structure.layout import Layout
+from jaxopt_bp.curvature.structure.layout import Layout, Part
 from jaxopt_bp.curvature.structure.portions import count_portions
 from jaxopt_bp.objectives.term import Term
 
@@ -62,6 +62,7 @@ class Plan(NamedTuple):
       qr_fits: There is memory for the Jacobian that a QR or a second pass needs.
       straight: A step does some needless work, where that saves it a branch.
       fits_at_once: How many problems like this one the memory holds together; None for any number.
+      cached_numbers: How many numbers the device works on fastest.
       exact_cg: Conjugate gradient runs to full accuracy.
       kernel_rows: Rows of the m × m matrix that are formed at once.
       inexact_cost: What an inexact step by conjugate gradient costs, as a share of an exact one;
@@ -78,6 +79,7 @@ class Plan(NamedTuple):
     qr_fits: bool
     straight: bool
     fits_at_once: int | None
+    cached_numbers: int
     exact_cg: bool
     kernel_rows: int
     inexact_cost: float | None
@@ -197,6 +199,7 @@ def make_plan(
         qr_fits=qr_fits,
         straight=hardware.stops_for_host,
         fits_at_once=max(1, int(room / held)) if memory_limit is None else None,
+        cached_numbers=hardware.chunk_bytes // layout.dtype.itemsize,
         exact_cg=exact_cg,
         kernel_rows=math.ceil(m / max(1, math.ceil(m / hardware.kernel_rows))),
         inexact_cost=inexact if pays else None,
@@ -330,15 +333,15 @@ def _dual_sizes(terms: Sequence[Term], layout: Layout) -> tuple[int, int]:
         layers = [layers.get(part.leaf) for layers in layout.layers]
         pairs = zip(terms, layers, strict=True)
         uses = max(num_vectors(t.program, layer) if layer else part.size for t, layer in pairs)
-        factored = is_thin_in_dual(part.shape, uses)
+        factored = is_thin_in_dual(part, uses)
         work += uses**2 * sum(part.shape) if factored else part.size
         kept += uses * sum(part.shape) if factored else part.size
     return work, kept
 
 
-def is_thin_in_dual(shape: tuple[int, ...], uses: int) -> bool:
-    """Whether a layer adds to JJᵀ more cheaply from its factors, pair of uses by pair."""
-    return len(shape) == 2 and uses**2 * sum(shape) < math.prod(shape)
+def is_thin_in_dual(part: Part, uses: int) -> bool:
+    """Whether a layer can add to JJᵀ more cheaply from its factors, pair of uses by pair."""
+    return part.is_layer and not part.is_bounded and uses**2 * sum(part.shape) < part.size
 
 
 def readable_size(size: float) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxopt_bp._bounds import Box
 from jaxopt_bp._packing import Packing
 from jaxopt_bp._trees import PyTree, is_inexact_array, mesh_of, split_leaves
 from jaxopt_bp.curvature.sharding import ONE_DEVICE, Devices
@@ -27,6 +28,7 @@ class Problem(NamedTuple):
       terms: The objective's groups, those that are alike as one, on this device's rows.
       layout: The order of the parameters in a vector.
       devices: Where the other rows are.
+      box: The bounds on the layout's leaves, or None.
     """
 
     objective: Objective
@@ -36,6 +38,7 @@ class Problem(NamedTuple):
     terms: list[Term]
     layout: Layout
     devices: Devices
+    box: Box | None
 
     def flatten(self, tree: PyTree) -> jax.Array:
         """A tree like `params` as a vector."""
@@ -55,6 +58,29 @@ class Problem(NamedTuple):
         supply = iter(self.packing.unpack(leaves))
         fill = lambda like: next(supply) if is_inexact_array(like) else other(like)
         return jax.tree.map(fill, self.params)
+
+    def moved(self, changes: list[jax.Array]) -> list[jax.Array]:
+        """The layout's leaves after these changes, added as `fit` will add them."""
+        if self.box is not None:
+            return self.box.moved(self.layout.leaves, changes)
+        return [leaf + change for leaf, change in zip(self.layout.leaves, changes, strict=True)]
+
+    def vector_box(self) -> Box | None:
+        """The bounds on the layout's vector, if there are any."""
+        if self.box is None:
+            return None
+
+        def side(place: int, none: float) -> jax.Array:
+            return self.layout.spread([none if x is None else x[place] for x in self.box.limits])
+
+        return Box([jnp.stack([side(0, -jnp.inf), side(1, jnp.inf)])], self.box.only_holds)
+
+    def room(self) -> tuple[jax.Array, jax.Array] | None:
+        """The lowest and the highest step that the bounds allow, if there are any."""
+        if self.box is None:
+            return None
+        low, high = ([*map(jnp.real, side)] for side in self.box.room(self.layout.leaves))
+        return self.layout.spread(low), self.layout.spread(high)
 
     def decay(self) -> jax.Array | None:
         """The objective's weight decay at each coordinate, if it has any."""
@@ -80,6 +106,7 @@ def bind(
     complete: Callable[[PyTree], PyTree] = lambda params: params,
     devices: Devices = ONE_DEVICE,
     drawn: Collection[int] = (),
+    box: Box | None = None,
 ) -> Problem:
     """`complete` puts back whatever the objective takes and `params` leave out.
 
@@ -89,6 +116,8 @@ def bind(
     if not sum(leaf.size for leaf in leaves):
         raise ValueError("There is nothing to train: params holds no floating-point array.")
     packing = Packing.of(leaves)
+    if box is not None:
+        box = box.among([*map(is_inexact_array, jax.tree.leaves(params))]).packed(packing, leaves)
     leaves = packing.pack(leaves)
     from_leaves = lambda leaves: complete(rebuild(packing.unpack(leaves)))
     parts = objective.split(data)
@@ -100,4 +129,6 @@ def bind(
     ]
     if not devices.axes and mesh_of((leaves, parts)) is None:
         terms = stack_like_terms(terms, leaves)
-    return Problem(objective, params, from_leaves, packing, terms, Layout(leaves, terms), devices)
+    bounded = [] if box is None else [i for i, each in enumerate(box.limits) if each is not None]
+    layout = Layout(leaves, terms, bounded)
+    return Problem(objective, params, from_leaves, packing, terms, layout, devices, box)

@@ -15,7 +15,7 @@ from jaxopt_bp._compile import arrays_only
 from jaxopt_bp._contract import Sealed
 from jaxopt_bp._data import as_traced, check_same_columns, count_rows
 from jaxopt_bp._jaxprs import is_tracing
-from jaxopt_bp._packing import packed
+from jaxopt_bp._packing import Packing, packed
 from jaxopt_bp._placement import on_device_of
 from jaxopt_bp._report import read_on_host, reports_loss
 from jaxopt_bp._trees import PyTree
@@ -26,7 +26,7 @@ from jaxopt_bp.fit.result import FitResult, FitState, extended
 from jaxopt_bp.fit.run import initial_state
 from jaxopt_bp.fit.sampling import EVALUATE_EVERY, EVALUATE_OTHERS_EVERY, initial_sampling
 from jaxopt_bp.fit.segments import Snapshot, Watch, fit_in_segments
-from jaxopt_bp.fit.states import resumed
+from jaxopt_bp.fit.states import check_takes_bounds, resumed
 from jaxopt_bp.fit.stopping import Goals
 from jaxopt_bp.fit.traced import fit_traced
 from jaxopt_bp.objectives.objective import Objective
@@ -45,6 +45,7 @@ def fit(
     *,
     args: PyTree = None,
     trainable: PyTree = None,
+    bounds: Any = None,
     balance: Any = False,
     max_steps: int = 1000,
     target_loss: Any = None,
@@ -81,7 +82,10 @@ def fit(
       optimizer: By default `levenberg_marquardt()` for an objective, else `optax.lbfgs` with
         `scale_by_wolfe_linesearch`. On a smooth loss `newton()` is often sooner.
       args: A pytree shared by all examples. New values compile nothing.
-      trainable: Booleans in a pytree prefix of `params`, or a function that returns them.
+      trainable: Booleans in a pytree prefix of `params`, or a function that returns them. An
+        array of them holds single elements of a leaf.
+      bounds: `(lower, upper)`, each a pytree prefix of `params` with arrays, numbers or None. A
+        dict may leave keys out. The loss is evaluated only inside, where the start must lie.
       balance: True keeps the groups' weights such that each adds the same trace to the curvature.
         `{"name": False}` leaves a group out, and a list names those to include.
       max_steps: The most steps in this call.
@@ -148,14 +152,18 @@ def fit(
     if batch_size is not None:
         num_batches = count_batches(loss, data, _count("batch_size", batch_size))
     levels = _level("target_loss", target_loss), _level("tolerance", tolerance)
-    moving, set_aside = split_parameters(params, trainable, tracing(loss, data, args))
+    moving, set_aside, box = split_parameters(params, trainable, tracing(loss, data, args), bounds)
 
     is_traced = is_tracing()
     mesh = contextlib.nullcontext() if is_traced else _mesh_of_parameters(moving)
     with mesh, on_device_of((moving, data, args)):
         # Any other optimizer may treat each leaf in its own way.
-        moving = packed(moving) if isinstance(method, Sealed) else moving
+        if isinstance(method, Sealed):
+            leaves, moving = jax.tree.leaves(moving), packed(moving)
+            box = box and box.packed(Packing.of(leaves), leaves)
         method, fresh = initial_state(method, moving, key_data(key))
+        if box is not None and not box.only_holds and optimizer is not None:
+            check_takes_bounds(fresh.optimizer)
         samplers = find_samplers(given, set_aside.complete(fresh.params), has_groups)
         sampling = samplers and initial_sampling(fresh.params, samplers.read_params)
         fresh = extended(fresh, sampling, chosen and _initial_weights(loss, fresh))
@@ -166,7 +174,7 @@ def fit(
         if validation is not None and patience is None:
             patience = 10 if reports_loss(state.optimizer) or changes_rows else 100
         job = Job(
-            *_trace_losses(loss, set_aside, state, (data, args, validation), num_batches),
+            *_trace_losses(loss, set_aside, state, (data, args, validation), num_batches, box),
             goals=Goals(*levels, None if patience is None else np.int32(patience)),
             num_batches=num_batches,
             evaluate_every=np.int32(_evaluation_interval(evaluate_every, state, num_batches)),
@@ -190,17 +198,17 @@ def fit(
 
 
 def _trace_losses(
-    loss: Callable, set_aside: SetAside, state: FitState, inputs: tuple, num_batches: int
+    loss: Callable, set_aside: SetAside, state: FitState, inputs: tuple, num_batches: int, box: Any
 ) -> tuple[Restricted, Restricted | None, PyTree, PyTree, Validation | None]:
     """The first fields of a `Job`. Nothing after this calls the user's loss."""
     (data, args, validation), params = inputs, state.params
     # The least-squares methods seldom evaluate the loss alone, and must keep their memory limit.
     budget = WHOLE_BYTES if read_on_host(state.optimizer).info is None else FRUGAL_BYTES
-    whole = restrict(loss, set_aside, params, data, args).changed(budget=budget)
+    whole = restrict(loss, set_aside, params, data, args, box=box).changed(budget=budget)
     batch_loss = whole if num_batches > 1 or state.sampling is not None else None
     if num_batches > 1 and not isinstance(loss, Objective):
         size = math.ceil(count_rows(data) / num_batches)
-        batch_loss = restrict(loss, set_aside, params, data, args, batch_size=size)
+        batch_loss = restrict(loss, set_aside, params, data, args, batch_size=size, box=box)
     if callable(validation):
         validation = Validation(restrict(validation, set_aside, params, None, None), None)
     elif validation is not None:

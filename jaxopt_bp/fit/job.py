@@ -1,6 +1,5 @@
 """What stays fixed during a call of `fit`, made from its arguments."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxopt_bp._contract import Sealed
+from jaxopt_bp._bounds import Box
 from jaxopt_bp._data import as_arrays, check_indexes, check_orientation, count_rows
 from jaxopt_bp._trees import PyTree, is_array, working_dtype
 from jaxopt_bp.fit.result import FitState
 from jaxopt_bp.fit.stopping import Goals
-from jaxopt_bp.linesearch.wolfe import scale_by_wolfe_linesearch
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.restricted import Restricted
 from jaxopt_bp.objectives.samplers import Samplers
+from jaxopt_bp.optimizers.lbfgs import lbfgs
 from jaxopt_bp.optimizers.levenberg_marquardt import levenberg_marquardt
 
 
@@ -37,6 +36,7 @@ class Job(NamedTuple):
       samplers: What draws the rows of each step, or None. `data` then has their held-out rows.
       first_share: The share of those rows that the first steps take.
       balance: For each group whether it is balanced, or None.
+      is_handed_on: The run has taken its quick steps already.
       move: The optimizer's part of a step, which `steps.with_optimizer` puts in.
     """
 
@@ -52,6 +52,7 @@ class Job(NamedTuple):
     samplers: Samplers | None = None
     first_share: float = 1.0
     balance: tuple[bool, ...] | None = None
+    is_handed_on: bool = False
     move: Any = None
 
     @property
@@ -62,6 +63,17 @@ class Job(NamedTuple):
     @property
     def objective(self) -> Objective | None:
         return self.loss.loss if isinstance(self.loss.loss, Objective) else None
+
+    @property
+    def box(self) -> Box | None:
+        return self.loss.box
+
+    def inside(self, params: PyTree) -> PyTree:
+        return params if self.box is None else self.box.project(params)
+
+    def free_gradient(self, params: PyTree, grad: PyTree) -> PyTree:
+        """`grad`, but zero where a bound blocks the descent."""
+        return grad if self.box is None else self.box.inward(params, grad, -1)
 
     @property
     def drawn(self) -> tuple[int, ...]:
@@ -114,7 +126,7 @@ class Job(NamedTuple):
 def choose_optimizer(loss: Callable, optimizer: Any) -> optax.GradientTransformationExtraArgs:
     """The optimizer in a form that takes keywords."""
     if optimizer is None:
-        optimizer = levenberg_marquardt() if isinstance(loss, Objective) else _scalar_default()
+        optimizer = levenberg_marquardt() if isinstance(loss, Objective) else lbfgs()
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             "optimizer must be an Optax optimizer, made by a call such as "
@@ -137,13 +149,6 @@ def with_slow_weights(lookahead: Any) -> optax.GradientTransformationExtraArgs:
         return both.fast, (inner, optax.apply_updates(slow, both.slow))
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-@functools.cache
-def _scalar_default() -> Sealed:
-    """Newton is sooner on smooth losses, but is slow at kinks and cannot pass through callbacks."""
-    search = scale_by_wolfe_linesearch(curv_rtol=0.9, first_trial="one", trust_slopes=True)
-    return Sealed(*optax.lbfgs(linesearch=search))
 
 
 def prepare_data(loss: Callable, data: PyTree, name: str, *, by_row: bool = False) -> PyTree:

@@ -31,7 +31,7 @@ def run_segment(
     If it `starts`, it gives `first_run` instead, whose kernels are mostly those of a step.
     """
     # Unused entries are cut off later. NaN there would set off `jax_debug_nans`.
-    history = _blank_history(job, run, capacity, 0)
+    history = _blank_history(job, run, capacity)
     run, history = _advance(job, run, history, run.steps, run.steps + count)
     if best is None:
         return run, history
@@ -41,9 +41,8 @@ def run_segment(
 
 
 @jit_arrays
-def run_whole(job: Job, run: Run, max_steps: int) -> tuple[Run, History]:
-    """Runs to the end without returning to Python, and gives the history, start included."""
-
+def run_whole(job: Job, run: Run, history: History, max_steps: int) -> tuple[Run, History]:
+    """Runs to the end without returning to Python. `history` has room for every step."""
     start = run.state.params
 
     def is_unfinished(carry: tuple[Run, History]) -> jax.Array:
@@ -56,8 +55,20 @@ def run_whole(job: Job, run: Run, max_steps: int) -> tuple[Run, History]:
         is_due = run.status == TO_BE_CHECKED
         return rarely(is_due, lambda: review(job, run, start), lambda: run, _LEAST_REVIEWS), history
 
-    history = _record(job, run, _blank_history(job, run, max_steps + 1, jnp.nan), 0)
     return jax.lax.while_loop(is_unfinished, advance_and_review, (run, history))
+
+
+def with_room(history: History, steps: Any, max_steps: int) -> History:
+    """The start and the first `steps` entries of `history`, and NaN for all up to `max_steps`."""
+
+    def one(column: jax.Array) -> jax.Array:
+        is_taken = (jnp.arange(len(column)) <= steps).reshape(-1, *[1] * (column.ndim - 1))
+        blank = jnp.broadcast_to(
+            jnp.full_like(column[0], jnp.nan), (max_steps + 1 - len(column), *column.shape[1:])
+        )
+        return jnp.concatenate([jnp.where(is_taken, column, jnp.nan), blank])
+
+    return jax.tree.map(one, history)
 
 
 @jit_arrays
@@ -93,8 +104,8 @@ def _is_active(run: Run, last: Any) -> jax.Array:
     return (run.status == RUNNING) & (run.steps < last)
 
 
-def _blank_history(job: Job, run: Run, length: int, fill: float) -> History:
-    blank = lambda leaf: jnp.broadcast_to(jnp.full_like(leaf, fill), (length, *leaf.shape))
+def _blank_history(job: Job, run: Run, length: int) -> History:
+    blank = lambda leaf: jnp.broadcast_to(jnp.zeros_like(leaf), (length, *leaf.shape))
     return jax.tree.map(blank, history_entry(job, run))
 
 

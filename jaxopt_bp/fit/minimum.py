@@ -43,7 +43,7 @@ _SHORT = [*4.0 ** np.arange(-6, 0), 0.5]
 _TO_ZERO = [*_SHORT, *(1 - 4.0 ** -np.array([1, 2, 3, 5, 8, 11]))]
 _LENGTHS = np.array([[*_TO_ZERO, 17 / 16, 2, 4], -np.array([*_SHORT, *4.0 ** np.arange(9)])])
 # The factors on a held parameter before each Gauss-Newton step, inwards and outwards.
-_WALK = np.array([[1 / 2, 1, 1] * 8, [2, 1, 1] * 8])
+_WALK = np.array([[1 / 2, 1, 1, 1, 1] * 8, [2, 1, 1, 1, 1] * 8])
 
 type GaussNewton = Callable[[jax.Array, jax.Array], Undamped]
 

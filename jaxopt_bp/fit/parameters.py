@@ -9,10 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
+from jaxopt_bp._bounds import Box, as_prefix, read_bounds
 from jaxopt_bp._compile import Mixed
 from jaxopt_bp._data import as_array
 from jaxopt_bp._packing import check_leaf_count
-from jaxopt_bp._trees import PyTree, is_array, is_inexact_array, is_known, working_dtype
+from jaxopt_bp._trees import (
+    PyTree,
+    broadcast_prefix,
+    entry_name,
+    is_array,
+    is_inexact_array,
+    is_known,
+    working_dtype,
+)
 from jaxopt_bp.objectives.leaves import (
     Tracing,
     is_nnx_variable,
@@ -21,20 +30,23 @@ from jaxopt_bp.objectives.leaves import (
     misread_starts,
     refuse_start,
 )
-from jaxopt_bp.objectives.objective import broadcast_prefix
 from jaxopt_bp.objectives.restricted import SetAside
 
 
 def split_parameters(
-    params: PyTree, trainable: PyTree, trace: Tracing | None = None
-) -> tuple[PyTree, SetAside]:
-    """The trainable tree with None elsewhere, and the rest. `trace` shows how the loss uses it."""
+    params: PyTree, trainable: PyTree, trace: Tracing | None = None, bounds: Any = None
+) -> tuple[PyTree, SetAside, Box | None]:
+    """The trainable tree with None elsewhere, the rest, and the box around the first.
+
+    `trace` shows how the loss uses them.
+    """
     check_leaf_count(params)
     _check_untied(params)
     had_arrays = any(map(is_inexact_array, jax.tree.leaves(params)))
     params = _numbers_as_arrays(params, had_arrays)
     leaves, structure = jax.tree.flatten(params)
-    mask = _mask(params, trainable)
+    flags = _flags(params, trainable)
+    mask = [bool(np.any(flag)) for flag in flags]
     for place in [] if trace is None else misread_starts(params, mask, trace, had_arrays):
         # Among single numbers, as in {"size": y.max(), "rate": 1.0}, every float is a start.
         is_float = not is_array(leaves[place]) and not isinstance(leaves[place], int)
@@ -54,7 +66,10 @@ def split_parameters(
         raise ValueError(f"There is nothing to train: {cause}.")
     pairs = list(zip(leaves, trained, strict=True))
     moving = structure.unflatten([_strong(leaf) if chosen else None for leaf, chosen in pairs])
-    return moving, SetAside(Mixed([None if chosen else leaf for leaf, chosen in pairs]), structure)
+    masks = [chosen and flag for chosen, flag in zip(trained, flags, strict=True)]
+    box = read_bounds(bounds, structure.unflatten(leaves), masks)
+    set_aside = SetAside(Mixed([None if chosen else leaf for leaf, chosen in pairs]), structure)
+    return moving, set_aside, box and box.among(trained)
 
 
 def _numbers_as_arrays(params: PyTree, has_arrays: bool) -> PyTree:
@@ -92,7 +107,8 @@ def _dtype_beside(leaves: list[Any]) -> Any:
     return working_dtype(floating) if floating else float
 
 
-def _mask(params: PyTree, trainable: PyTree) -> list[bool]:
+def _flags(params: PyTree, trainable: PyTree) -> list[Any]:
+    """For each leaf a boolean, or an array of them if its elements differ."""
     if trainable is None:
         trainable = True
     elif callable(trainable) and jax.tree_util.treedef_is_leaf(jax.tree.structure(trainable)):
@@ -102,14 +118,33 @@ def _mask(params: PyTree, trainable: PyTree) -> list[bool]:
                 "There is nothing to train: trainable(params) returned False. It is called once, "
                 "on all the parameters; for a test of one leaf, pass jax.tree.map(test, params)."
             )
-    flags = broadcast_prefix("trainable", trainable, params)
-    for flag in flags:
-        if isinstance(flag, jax.core.Tracer | str) or np.ndim(flag) or callable(flag):
-            raise TypeError(
-                f"trainable takes a Python boolean per leaf or subtree, not {flag!r}. Under jit, "
-                "close over it instead of passing it as an argument."
-            )
-    return [bool(flag) for flag in flags]
+    flags = broadcast_prefix("trainable", as_prefix(trainable, params), params)
+    entries = zip(flags, jax.tree.leaves_with_path(params), strict=True)
+    return [_flag(flag, leaf, entry_name(path)) for flag, (path, leaf) in entries]
+
+
+def _flag(flag: Any, leaf: Any, name: str) -> Any:
+    if isinstance(flag, jax.core.Tracer | str) or callable(flag):
+        raise TypeError(
+            f"trainable takes booleans, or NumPy arrays of them, not {flag!r}. Under jit, close "
+            "over it instead of passing it as an argument."
+        )
+    if not np.ndim(flag):
+        return bool(flag)
+    flag, shape = np.asarray(flag), np.shape(leaf)
+    fits = flag.ndim == len(shape) and np.all(
+        (np.equal(flag.shape, shape)) | np.equal(flag.shape, 1)
+    )
+    if flag.dtype != bool or not fits:
+        raise ValueError(
+            f"To hold single elements of {name}, trainable needs booleans of shape {shape} there, "
+            f"not {flag.dtype} of shape {flag.shape}."
+        )
+    if flag.all() or not flag.any():
+        return bool(flag.any())
+    if jnp.iscomplexobj(leaf):
+        raise ValueError(f"{name} is complex. To hold single elements, make its parts two leaves.")
+    return np.broadcast_to(flag, shape)
 
 
 def _check_untied(params: PyTree) -> None:

@@ -12,7 +12,9 @@ import numpy as np
 
 from jaxopt_bp._compile import Mixed
 from jaxopt_bp._report import read_on_host
-from jaxopt_bp._trees import PyTree, is_array
+from jaxopt_bp._trees import PyTree, entry_name, is_array, is_inexact_array, is_known
+
+_MOST_SHOWN = 16
 
 
 class Status(enum.IntEnum):
@@ -189,6 +191,8 @@ class FitResult:
             ("steps", str(steps)),
             ("loss", f"{loss:.6g}, from {np.asarray(self.history.loss)[0]:.6g}"),
         ]
+        if values := _few_values(self.params):
+            rows.append(("params", values))
         if self.history.validation is not None:
             best = np.fmin(self.state.best_score, np.asarray(self.history.validation)[steps])
             rows.append(("validation", f"{best:.6g} at params, its lowest"))
@@ -248,6 +252,27 @@ class FitResult:
                 return "params are the best so far; continue with state=result.state"
 
 
+def _few_values(params: PyTree) -> str:
+    """The floating numbers in `params` as text, unless they are many."""
+    entries = [each for each in jax.tree.leaves_with_path(params) if _is_number(each[1])]
+    if sum(np.size(leaf) for _, leaf in entries) > _MOST_SHOWN:
+        return ""
+
+    def text(value: Any) -> str:
+        return f"[{', '.join(map(text, value))}]" if np.ndim(value) else f"{value.item():.6g}"
+
+    names = (jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in entries)
+    is_list = isinstance(params, list | tuple) and not hasattr(params, "_fields")
+    pairs = zip(names, (text(np.asarray(leaf)) for _, leaf in entries), strict=True)
+    return ", ".join(
+        f"{name} = {value}" if name and not is_list else value for name, value in pairs
+    )
+
+
+def _is_number(leaf: Any) -> bool:
+    return isinstance(leaf, float) or (is_inexact_array(leaf) and is_known(leaf))
+
+
 def with_notes(result: FitResult, **notes: Any) -> FitResult:
     """Sets its `cause`, `error` or `advice`."""
     vars(result).update({f"_{name}": note for name, note in notes.items()})
@@ -260,7 +285,6 @@ def name_coordinates(params: PyTree, places: Any) -> list[str]:
     for path, leaf in jax.tree.leaves_with_path(params):
         size = leaf.size * (1 + np.iscomplexobj(leaf))
         for place in places[(places >= 0) & (places < size)]:
-            index = ", ".join(map(str, np.unravel_index(place % leaf.size, leaf.shape)))
-            names.append(f"params{jax.tree_util.keystr(path)}{index and f'[{index}]'}")
+            names.append(entry_name(path, np.unravel_index(place % leaf.size, leaf.shape)))
         places = places - size
     return list(dict.fromkeys(names))

@@ -8,13 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxopt_bp._bounds import Box
 from jaxopt_bp._compile import jit_arrays
 from jaxopt_bp._jaxprs import Program
 from jaxopt_bp._report import Report, Restart, StepInfo, read_report
 from jaxopt_bp._trees import PyTree, ravel_real, rounding_unit
 from jaxopt_bp.curvature import bind
+from jaxopt_bp.curvature.hessian import gradient_of
 from jaxopt_bp.curvature.structure.layers import find_network, hidden_matrices
 from jaxopt_bp.curvature.undamped import Undamped, solve_undamped
+from jaxopt_bp.fit.implicit import without_derivatives
 from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.minimum import Verdict, examine, no_names
 from jaxopt_bp.fit.run import Run, value_and_grad
@@ -42,7 +45,11 @@ def review(job: Job, run: Run, start: PyTree) -> Run:
         # Any other optimizer may be sitting out a warm-up or an accumulation of gradients.
         is_stuck = run.progress.is_rejected | (run.progress.is_idle & report.searches)
         verdict = _examine(job, run, report, start, network, is_stuck)
-        ended = verdict.at_minimum | is_stuck | (total_size(run.grad) == 0)
+        ended = (
+            verdict.at_minimum
+            | is_stuck
+            | (total_size(job.free_gradient(state.params, run.grad)) == 0)
+        )
         return _decided(job, run._replace(progress=run.progress.postponed()), verdict, ended)
 
     info, restart = report.info, report.restart
@@ -72,7 +79,7 @@ def _try_again(
     lowest = verdict.lowest if run.grad is None else state.params
     moves = is_doubtful & info.finite & (total_size(optax.tree.sub(lowest, state.params)) > 0)
     params = optax.tree.where(returns, state.best_params, lowest)
-    params = optax.tree.where(repeats, restart.start, params)
+    params = optax.tree.where(repeats, job.inside(restart.start), params)
 
     # On its own, the method reports the loss with its next step.
     loss, grad = jnp.full_like(run.loss, jnp.inf), None
@@ -95,6 +102,16 @@ def holding(report: Report, held: PyTree, params: PyTree) -> PyTree:
     return jax.tree.map(jnp.where, report.info.free, params, held)
 
 
+def active_bounds(job: Job, params: PyTree) -> Box | None:
+    """The box that holds what a bound blocks at `params`, or None if there are no bounds."""
+    if job.box is None or job.box.only_holds:
+        return job.box
+    point, unravel = ravel_real(params)
+    slopes = lambda: gradient_of(lambda point: job.full_loss(unravel(point)), point)(point)
+    gradient = without_derivatives(slopes)
+    return job.box.active(params, unravel(gradient))
+
+
 def _examine(
     job: Job, run: Run, report: Report, start: PyTree, network: _Network, lenient: Any
 ) -> Verdict:
@@ -103,16 +120,22 @@ def _examine(
     judges_best = report.info is None and job.validation is None
     params = state.best_params if judges_best else state.params
     point, unravel = ravel_real(params)
-    free = holding(report, unravel(jnp.zeros_like(point)), unravel(jnp.ones_like(point)))
+    active = active_bounds(job, params)
+
+    def allowed(point: jax.Array) -> PyTree:
+        inside = job.inside(holding(report, params, unravel(point)))
+        return inside if active is None else active.fixed(inside)
+
+    free = jax.jvp(allowed, (point,), (jnp.ones_like(point),))[1]
 
     def gauss_newton(point: jax.Array, free: jax.Array) -> Undamped:
-        trees = unravel(point), unravel(free.astype(point.dtype))
+        trees = allowed(point), unravel(free.astype(point.dtype))
         found = solve_undamped(job.loss, *trees, job.data, job.args)
         return found._replace(step=ravel_real(found.step)[0])
 
     follows_valleys = report.info is not None and len(point) <= _MOST_IN_VALLEYS
     verdict = examine(
-        lambda point: job.full_loss(holding(report, params, unravel(point))),
+        lambda point: job.full_loss(allowed(point)),
         point,
         start=ravel_real(start)[0],
         gauss_newton=gauss_newton if follows_valleys else None,
@@ -124,8 +147,7 @@ def _examine(
     )
     has_left = judges_best and is_above(state.params, run.loss, params, run.best_loss)
     at_minimum = verdict.at_minimum & jnp.logical_not(has_left)
-    lowest = holding(report, params, unravel(verdict.lowest))
-    return verdict._replace(at_minimum=at_minimum, lowest=lowest)
+    return verdict._replace(at_minimum=at_minimum, lowest=allowed(verdict.lowest))
 
 
 def _decided(job: Job, run: Run, verdict: Verdict, ended: Any, finite: Any = True) -> Run:

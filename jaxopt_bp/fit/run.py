@@ -100,6 +100,10 @@ def blank_run(job: Job, state: FitState) -> Run:
 @jit_arrays
 def first_run(job: Job, state: FitState, best: Any) -> Run:
     """`best` has the loss and the validation loss of the best point, if a step has been taken."""
+    # A traced start cannot be refused, and a continued fit may have new bounds.
+    state = state._replace(
+        params=job.inside(state.params), best_params=job.inside(state.best_params)
+    )
     params, grad, finite = state.params, None, True
     if job.balance is not None:
         weights = job.weighted(state.weights).balanced_weights(params)

@@ -82,6 +82,7 @@ def is_solved(job: Job, state: FitState) -> jax.Array:
     """
 
     def losses(params: PyTree) -> tuple[Any, ...]:
+        params = job.inside(params)
         if job.objective is None:
             return (job.full_loss(params),) * 2
         terms = list(job.objective.terms(job.loss.complete(params), job.data, job.args).values())

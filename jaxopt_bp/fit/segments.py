@@ -20,12 +20,14 @@ from jaxopt_bp.fit.diagnosis import describe_error, locate_non_finite
 from jaxopt_bp.fit.job import Job, on_device
 from jaxopt_bp.fit.prediction import check_default_precision
 from jaxopt_bp.fit.progress_bar import progress_bar
+from jaxopt_bp.fit.quick import can_be_quick, quick_run
 from jaxopt_bp.fit.result import FitResult, FitState, History, Status, with_notes
 from jaxopt_bp.fit.review import review
 from jaxopt_bp.fit.run import Run, blank_run, first_run, history_entry, nudged, resumed_run, start
 from jaxopt_bp.fit.steps import with_optimizer
 from jaxopt_bp.fit.stopping import RUNNING, TO_BE_CHECKED
 from jaxopt_bp.objectives.restricted import Restricted, SetAside
+from jaxopt_bp.optimizers.quick_steps import MOST_STEPS
 
 _SEGMENT_SECONDS = 0.25
 _MOST_STEPS = 2**15
@@ -71,9 +73,10 @@ def fit_in_segments(
     retrace: Callable[[], Restricted],
 ) -> FitResult:
     """`retrace` gives the loss as the user's own calls would compute it."""
-    fit = _Fit(on_device(job), optimizer, state, set_aside, max_steps)
+    fit = _Fit(job, optimizer, state, set_aside, max_steps, watch.callback is None)
     try:
         with progress_bar(watch.progress, max_steps) as show:
+            show(fit.losses_so_far)
             while fit.goes_on:
                 losses = fit.advance(watch.callback_every)
                 show(losses)
@@ -105,7 +108,13 @@ class _Fit:
     """
 
     def __init__(
-        self, job: Job, optimizer: Any, state: FitState, set_aside: SetAside, max_steps: int
+        self,
+        job: Job,
+        optimizer: Any,
+        state: FitState,
+        set_aside: SetAside,
+        max_steps: int,
+        is_unwatched: bool,
     ) -> None:
         self._job, self._optimizer, self._set_aside = job, optimizer, set_aside
         self._max_steps, self._origin, self._length = max_steps, state.params, 1
@@ -118,6 +127,23 @@ class _Fit:
         self._is_one_program = max_steps > 0 and not is_spread((state, job))
 
         is_resumed = _host(state.step) > 0
+        if (
+            is_unwatched
+            and self._is_one_program
+            and not is_resumed
+            and can_be_quick(job, optimizer, state)
+        ):
+            run, history = quick_run(job, state, min(max_steps, MOST_STEPS))
+            length = _host(run.steps) + 1
+            if _host(run.status) == RUNNING:
+                self._job = on_device(job)._replace(is_handed_on=True)
+            self._run, self._pieces = run, [jax.tree.map(lambda x: np.asarray(x)[:length], history)]
+        else:
+            self._job = on_device(job)
+            self._start(state, is_resumed)
+
+    def _start(self, state: FitState, is_resumed: bool) -> None:
+        job = self._job
         run = start(job, state, is_resumed, self._first_run)
         if self._needs_repairs(run):
             self._job, self._stepping = job.with_repairs(), None
@@ -136,6 +162,10 @@ class _Fit:
     @property
     def steps(self) -> int:
         return _host(self._run.steps)
+
+    @property
+    def losses_so_far(self) -> np.ndarray:
+        return np.concatenate([piece.loss for piece in self._pieces])[1:]
 
     @property
     def goes_on(self) -> bool:

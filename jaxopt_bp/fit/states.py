@@ -6,17 +6,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_bp._bounds import Box
+from jaxopt_bp._contract import refuse_bounds
 from jaxopt_bp._packing import packed_like, unpacked
-from jaxopt_bp._report import all_records, read_report
+from jaxopt_bp._report import StepInfo, all_records, read_report
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.fit.result import AdaptiveFitState, FitState, extended
+
+_OPTAX_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
 
 
 def takes_full_params(state: PyTree) -> bool:
     """Our methods need `full_params` under a mask, but Optax's searches would refuse it."""
     kinds = {type(record) for record in all_records(state)}
-    refusing = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
-    return optax.MaskedState in kinds and kinds.isdisjoint(refusing)
+    return optax.MaskedState in kinds and kinds.isdisjoint(_OPTAX_SEARCHES)
 
 
 def check_takes_minibatches(state: PyTree) -> None:
@@ -27,6 +30,21 @@ def check_takes_minibatches(state: PyTree) -> None:
             "place of a plain function's default, L-BFGS. An objective may also take "
             "bp.levenberg_marquardt()."
         )
+
+
+def check_takes_bounds(state: PyTree) -> None:
+    """This package's methods answer for themselves. Any other has its steps projected."""
+    for record in all_records(state):
+        name = f"This optimizer ({type(record).__name__})"
+        if isinstance(record, optax.ScaleByLBFGSState):
+            refuse_bounds(name, "its step need not descend once it is cut short at one")
+        if isinstance(record, _OPTAX_SEARCHES):
+            refuse_bounds(name, "its line search would try points outside them")
+
+
+def keeps_to_bounds(state: PyTree, box: Box) -> bool:
+    """Whether to pass `bounds=`. Only the least-squares methods need it to hold elements."""
+    return not box.only_holds or any(isinstance(each, StepInfo) for each in all_records(state))
 
 
 def check_accumulation(state: PyTree) -> None:

@@ -74,7 +74,10 @@ def _full_step(job: Job, before: Run) -> Run:
         findings = {}
     else:
         loss, grad = _next_value_and_grad(job, run, report)
-        run, slope = run._replace(loss=loss, grad=grad), total_size(grad)
+        run, slope = (
+            run._replace(loss=loss, grad=grad),
+            total_size(job.free_gradient(run.state.params, grad)),
+        )
         finite, counts = jnp.isfinite(slope), True
         hovers = report.searches and report.info is None
         findings = {"slope": slope, "rejected": report.rejected, "hovers": hovers}
@@ -157,12 +160,16 @@ def _move(
             keywords.update(hints=hints)
     elif reports_loss(state.optimizer):
         is_running = run.status == RUNNING
-        keywords.update(hints=Hints(wanted=is_running | ~is_mapped(is_running)))
+        keywords.update(
+            hints=Hints(wanted=is_running | ~is_mapped(is_running), is_handed_on=job.is_handed_on)
+        )
     if grad is not None:
         keywords.update(value=value, grad=grad)
     keywords.update(value_fn=loss_fn, data=data, args=job.args)
     if states.takes_full_params(state.optimizer):
         keywords.update(full_params=state.params)
+    if job.box is not None and states.keeps_to_bounds(state.optimizer, job.box):
+        keywords.update(bounds=job.box)
     leaves, structure = jax.tree.flatten(grad)
     incoming = structure.unflatten(
         jnp.zeros_like(x) if i in frozen else x for i, x in enumerate(leaves)
@@ -173,7 +180,8 @@ def _move(
     after = jax.tree.map(narrow, after, state.optimizer)
     if job.samplers is not None and (info := read_report(after).info) is not None:
         value = info.loss
-    return optax.apply_updates(state.params, updates), after, value
+    apply = optax.apply_updates if job.box is None else job.box.moved
+    return apply(state.params, updates), after, value
 
 
 def _next_value_and_grad(job: Job, run: Run, report: Report) -> tuple[jax.Array, PyTree]:

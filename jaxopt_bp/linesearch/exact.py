@@ -75,6 +75,7 @@ def scale_by_exact_linesearch(*, max_trials: int = 20) -> optax.GradientTransfor
         _init,
         _rule,
         needs=("params", "value_fn"),
+        unbounded="it assumes a straight path",
         max_trials=max_trials,
     )
 

@@ -61,7 +61,7 @@ def scale_by_wolfe_linesearch(
     `state.info.accepted` is False: the loss never rises.
 
     `update` needs `params`, `value`, `grad` and `value_fn`. No option has to be static under
-    `optax.inject_hyperparams`.
+    `optax.inject_hyperparams`. With `bounds` the path bends along them.
 
     Args:
       curv_rtol: How flat the slope must become. About 0.9 suits quasi-Newton directions.
@@ -123,7 +123,7 @@ def _rule(
     trust_slopes: bool,
 ) -> tuple[PyTree, ScaleByWolfeLinesearchState]:
     dtype = working_dtype(params)
-    direction = widen(updates)
+    direction = widen(updates if call.box is None else call.box.inward(params, updates))
     start = Point(scalar(0, dtype), scalar(call.value, dtype), dot(direction, call.grad))
     if first_trial == "one":
         step = jnp.where(state.info.accepted, 1, state.learning_rate)

@@ -85,9 +85,10 @@ def zoom(
 
     def try_step(loop: _Loop) -> _Loop:
         step = loop.next_step
-        value, grad = value_and_gradient(call, along(params, step, direction))
-        trial = Point(step, value, dot(direction, grad))
-        bound = start.value + _SUFFICIENT_DECREASE * step * start.slope
+        point, heading, promise = _on_path(call, params, step, direction, start, start_grad)
+        value, grad = value_and_gradient(call, point)
+        trial = Point(step, value, dot(heading, grad))
+        bound = start.value + _SUFFICIENT_DECREASE * promise
         # A rise that rounding could explain must not overrule the slope.
         slack = jnp.where(
             -step * start.slope < rounding_error(start.value), rounding_error(start.value), 0
@@ -104,6 +105,9 @@ def zoom(
         unresolved = (start.slope < 0) & (-width * start.slope < finest)
         give_up = (count >= max_trials) | unresolved | (width < 1e-3 * best.step)
         done = loop.closing | (better & (jnp.abs(trial.slope) <= flat))
+        if call.box is not None:  # The least loss may lie at a bend, where no slope is flat.
+            has_bent = dot(heading, heading) < dot(direction, direction)
+            done |= better & has_bent & (trial.slope > 0)
         done |= give_up & (better | (best.step == 0))
         next_step = jnp.where(give_up & (best.step > 0), best.step, next_step)
         return _Loop(best, beyond, next_step, grad, count, give_up, done)
@@ -144,6 +148,17 @@ def zoom(
         unfinished=unfinished,
         info=SearchInfo(accepted, loop.num_trials),
     )
+
+
+def _on_path(
+    call: Call, params: PyTree, step: jax.Array, direction: PyTree, start: Point, start_grad: PyTree
+) -> tuple[PyTree, PyTree, jax.Array]:
+    """The point after `step`, the path's direction there, and the change that slopes promise."""
+    if call.box is None:
+        return along(params, step, direction), direction, step * start.slope
+    point = call.box.moved(params, scaled_update(step, direction, params))
+    promise = jnp.minimum(dot(optax.tree.sub(point, params), start_grad), 0)
+    return point, call.box.inward(point, direction), promise
 
 
 def _is_finite(point: Point) -> jax.Array:

@@ -13,7 +13,14 @@ from jaxopt_bp._checks import check_range
 from jaxopt_bp._compile import Traced, arrays_only, full_precision, jit_arrays
 from jaxopt_bp._data import as_arrays, as_traced
 from jaxopt_bp._derivatives import may_need_repair
-from jaxopt_bp._trees import PyTree, is_inexact_array, split_leaves, to_real, working_dtype
+from jaxopt_bp._trees import (
+    PyTree,
+    broadcast_prefix,
+    is_inexact_array,
+    split_leaves,
+    to_real,
+    working_dtype,
+)
 from jaxopt_bp.objectives.balance import balancing_factors
 from jaxopt_bp.objectives.criteria import Criterion
 from jaxopt_bp.objectives.leaves import learnable_leaves, misread_starts, refuse_start
@@ -89,8 +96,8 @@ class Objective:
         weights = _balanced_weights(self.traced(params, parts, args), *inputs, chosen)
         return self.replace(weights=weights)
 
-    def choose(self, groups: Any) -> tuple[bool, ...]:
-        """For each group, whether `balance=groups` includes it."""
+    def choose(self, groups: Any, option: str = "balance") -> tuple[bool, ...]:
+        """For each group, whether `option=groups` includes it."""
         names = [group.name for group in self.groups]
         if isinstance(groups, list | tuple | set | str):
             named = dict.fromkeys([groups] if isinstance(groups, str) else groups, True)
@@ -99,10 +106,10 @@ class Objective:
         if self.has_groups and isinstance(groups, Mapping):
             for name, flag in groups.items():
                 if name not in names:
-                    raise ValueError(f"balance names {name!r}, but the groups are {names}.")
+                    raise ValueError(f"{option} names {name!r}, but the groups are {names}.")
                 if not isinstance(flag, bool | np.bool):
-                    raise TypeError(f"balance takes True or False for a group, not {flag!r}.")
-        self._check_keys("balance", groups, complete=False)
+                    raise TypeError(f"{option} takes True or False for a group, not {flag!r}.")
+        self._check_keys(option, groups, complete=False)
         return tuple(bool(groups.get(name, True)) for name in names)
 
     def balanced_weights(
@@ -239,19 +246,6 @@ def _balanced_weights(
     objective: Objective, params: PyTree, parts: list[PyTree], args: PyTree, chosen: tuple
 ) -> dict[Any, jax.Array]:
     return objective.balanced_weights(lambda params: params, params, (parts, args), chosen)
-
-
-def broadcast_prefix(name: str, prefix: PyTree, params: PyTree) -> list[Any]:
-    """For each leaf of `params`, the leaf of `prefix` above it, which may be None."""
-    spread: list[Any] = []
-    repeat = lambda value, subtree: spread.extend([value] * len(jax.tree.leaves(subtree)))
-    try:
-        jax.tree.map(repeat, prefix, params, is_leaf=lambda node: node is None)
-    except ValueError as error:
-        raise ValueError(
-            f"{name} must be one value, or a pytree prefix of the parameters: {error}"
-        ) from None
-    return spread
 
 
 def _floats_as_arrays(params: PyTree) -> PyTree:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxopt_bp._bounds import Box
 from jaxopt_bp._compile import Mixed, Traced, arrays_only, full_precision
 from jaxopt_bp._contract import unbound
 from jaxopt_bp._derivatives import find_modes, repairing
@@ -47,14 +48,16 @@ class Restricted:
 
     Attributes:
       repairs: A plain function's derivatives are repaired. An objective knows that itself.
+      box: The bounds on the trainable parameters, or None. Held elements have no derivative.
     """
 
     loss: Objective | Traced
     set_aside: SetAside
     repairs: bool = dataclasses.field(default=False, metadata=_STATIC)
+    box: Box | None = None
 
     def __call__(self, params: PyTree, data: PyTree = None, args: PyTree = None) -> jax.Array:
-        leaves, structure = jax.tree.flatten(params)
+        leaves, structure = jax.tree.flatten(params if self.box is None else self.box.fixed(params))
         function = lambda leaves: self.loss(self.complete(structure.unflatten(leaves)), data, args)
         if self.repairs:
             return repairing(function, leaves, find_modes(function, leaves))
@@ -82,11 +85,12 @@ def restrict(
     *,
     batch_size: int | None = None,
     precision: Any = full_precision,
+    box: Box | None = None,
 ) -> Restricted:
     """Traces `loss` as it is now. A plain function is traced for one `batch_size`, or all data."""
     traced = _trace(loss, set_aside.complete(params), data, args, batch_size, precision)
     blank = SetAside(Mixed(arrays_only(set_aside.leaves.tree)), set_aside.structure)
-    return Restricted(traced, blank)
+    return Restricted(traced, blank, box=box)
 
 
 def tracing(loss: Callable, data: PyTree, args: PyTree) -> Tracing:

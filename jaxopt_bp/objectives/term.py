@@ -80,11 +80,13 @@ class Term(NamedTuple):
         """By the program, which has fewer operations to differentiate than the function."""
         return self.program.run([*leaves, *jax.tree.leaves(example)])[0][0]
 
+    def weight_of(self, example: PyTree) -> jax.Array:
+        return jax.tree.leaves(example)[-1] if self.weight.ndim else self.weight
+
     def whiten(self, outputs: jax.Array, example: PyTree) -> jax.Array:
         """A linear map of `outputs` whose Jacobian J makes JᵀJ the curvature of half the loss."""
-        weight = jax.tree.leaves(example)[-1] if self.weight.ndim else self.weight
         scale = self.criterion.row_scale(jax.lax.stop_gradient(outputs))
-        return jnp.sqrt(weight) * scale * self.criterion.centre(outputs)
+        return jnp.sqrt(self.weight_of(example)) * scale * self.criterion.centre(outputs)
 
     def modes(self, leaves: list[jax.Array]) -> Modes:
         if not self.program.contains(Kind.UNKNOWN):

@@ -8,9 +8,8 @@ import optax
 
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._report import Report, StepInfo
-from jaxopt_bp._trees import PyTree, is_inexact_array
+from jaxopt_bp._trees import PyTree, broadcast_prefix, is_inexact_array
 from jaxopt_bp.curvature import LinearModel, System, solver_options
-from jaxopt_bp.objectives.objective import broadcast_prefix
 from jaxopt_bp.optimizers import evidence
 from jaxopt_bp.optimizers.least_squares import Regularization, on_linear_model, read_regularization
 from jaxopt_bp.optimizers.levenberg_marquardt import (
@@ -114,6 +113,7 @@ def bayesian_regularization(
         _rule,
         needs=("params", "value_fn"),
         resolve=_resolve_mask,
+        unbounded="its evidence assumes a posterior that no bound cuts off",
         mask=mask,
         settings=Settings("gain_ratio", None, corrections, max_attempts),
         **checked_options(initial_damping, corrections, max_attempts),

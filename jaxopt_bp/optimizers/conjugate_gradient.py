@@ -78,6 +78,7 @@ def conjugate_gradient(
         _init,
         _rule,
         needs=("params", "value", "value_fn"),
+        unbounded="a step that is cut short at one spoils its conjugate directions",
         linesearch=linesearch,
         **_direction_options(beta, restart_every, max_overlap),
     )
@@ -113,6 +114,7 @@ def scale_by_conjugate_gradient(
         _init_directions,
         _direction_rule,
         needs=(),
+        unbounded="a step that is cut short at one spoils its conjugate directions",
         **_direction_options(beta, restart_every, max_overlap),
     )
 

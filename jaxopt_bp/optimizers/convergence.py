@@ -53,6 +53,21 @@ def begin(phase: int, finite: jax.Array) -> Course:
     return Course(jnp.where(finite, phase, STALLED).astype(jnp.int32), jnp.array(False))
 
 
+def loss_rounding(loss: jax.Array, last_digits: jax.Array, count: int, eps: float) -> jax.Array:
+    """For `count` residuals, where the parameters' `last_digits` are worth so much of the loss."""
+    # Each residual's error has its own sign, so they mostly cancel in the loss.
+    error = jnp.sqrt(loss / float(count)) * jnp.sqrt(last_digits)
+    return jnp.minimum((eps * loss + error) / 2, _SURE_GAIN * loss)
+
+
+def is_exact(loss: jax.Array, last_digits: jax.Array) -> jax.Array:
+    return loss <= 4 * last_digits
+
+
+def is_slight(promise: jax.Array, rounding: jax.Array, loss: jax.Array) -> jax.Array:
+    return jnp.abs(promise) <= jnp.minimum(_SLIGHT * rounding, _SURE_GAIN * loss)
+
+
 class ConvergenceTest:
     """The checks on one system.
 
@@ -74,10 +89,8 @@ class ConvergenceTest:
         # Behind a layer that is saturated throughout, the others still adjust a constant.
         matters = ~regularization.masked(effect <= eps * self._loss)
         self._layers_matter = [jnp.any(layer) for layer in model.layout.hidden_layers(matters)]
-        self._is_exact = self._loss <= 4 * last_digits
-        # Each residual's error has its own sign, so they mostly cancel in the loss.
-        error = jnp.sqrt(self._loss / float(sum(model.lengths))) * jnp.sqrt(last_digits)
-        self.rounding = jnp.minimum((eps * self._loss + error) / 2, _SURE_GAIN * self._loss)
+        self._is_exact = is_exact(self._loss, last_digits)
+        self.rounding = loss_rounding(self._loss, last_digits, sum(model.lengths), eps)
 
     def damping(self, check: jax.Array) -> jax.Array:
         """The damping of each coordinate in one of the checks.
@@ -107,10 +120,9 @@ class ConvergenceTest:
         check, pivots, is_inexact = course.phase, factor.pivots, self._model.plan.form == "cg"
         repeats = (pivots.ill_conditioned | is_inexact) & jnp.logical_not(factor.precise)
         # No other step can promise more than the first.
-        is_slight = jnp.abs(predicted) <= jnp.minimum(
-            _SLIGHT * self.rounding, _SURE_GAIN * self._loss
+        is_hopeless = (
+            (check == 0) & ~pivots.singular & is_slight(predicted, self.rounding, self._loss)
         )
-        is_hopeless = (check == 0) & ~pivots.singular & is_slight
         phase = jnp.where(is_hopeless | (check == _NUM_CHECKS - 1), STALLED, check + 1)
         phase = jnp.where(gain > self.rounding, MOVES_ON, jnp.where(repeats, check, phase))
         found = self._is_determined(factor, check, predicted)
@@ -123,6 +135,8 @@ class ConvergenceTest:
         def each_matters() -> jax.Array:
             curvatures = regularization.shift(1 / factor.inverse_diagonal() - factor.shift)
             is_weak = ~(curvatures * model.point**2 > _DETERMINED * self.rounding)
+            # Where a parameter has lost its effect, its step is long enough to meet any bound.
+            is_weak |= False if factor.free is None else ~factor.free
             return ~jnp.any(regularization.masked(is_weak)) & ~factor.pivots.singular
 
         if model.layout.is_network:

@@ -49,6 +49,7 @@ def coordinate_descent(
         initial_sweep,
         _rule,
         needs=("params", "value", "value_fn"),
+        unbounded="its searches do not stop at one",
         initial_step=initial_step,
         tolerance=tolerance,
         max_trials=max_trials,

@@ -8,6 +8,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from jaxopt_bp.curvature import Factor, Iterate, LinearModel
+from jaxopt_bp.optimizers.active_set import Face
 from jaxopt_bp.optimizers.anderson import Mixing, mix, start_mixing
 from jaxopt_bp.optimizers.least_squares import Regularization
 
@@ -54,7 +55,8 @@ class Backtracking(NamedTuple):
 def evaluate(
     model: LinearModel, regularization: Regularization, step: jax.Array
 ) -> tuple[Trial, list[jax.Array]]:
-    """The trial of `step`, and the residuals after it."""
+    """The trial of `step`, cut short at any bounds, and the residuals after it."""
+    step = model.inside(step)
     loss, residuals = model.evaluate(step)
     gain = model.loss - regularization.merit(loss, step)
     return Trial(step, loss, gain.astype(step.dtype)), residuals
@@ -82,6 +84,7 @@ class _Round(NamedTuple):
 def corrected_step(
     factor: Factor,
     regularization: Regularization,
+    face: Face,
     momentum: jax.Array | None,
     corrections: Any,
     backtracking: Backtracking,
@@ -95,9 +98,10 @@ def corrected_step(
     is tried once the gain at stake is below `rounding`, and nothing at all unless it is `wanted`.
     """
     model, dtype = factor.model, factor.shift.dtype
-    terms = [term for term in (regularization.linear, momentum) if term is not None]
-    linear = sum(terms[1:], terms[0]) if terms else None
-    start = factor.start(model.residuals, linear)
+    linear = regularization.linear_with(momentum)
+    start = factor.start(face.residuals, linear)
+    if face.move is not None:
+        start = start._replace(step=start.step + face.move)
     damping = factor.shift - regularization.shift(jnp.zeros_like(factor.shift))
     slope = regularization.gradient(model) - (0 if momentum is None else momentum)
     corrections, mixing = _effort(factor, start, corrections)
@@ -109,7 +113,7 @@ def corrected_step(
     def try_next(last: _Round) -> _Round:
         (best, fraction, predicted, uncorrected), is_first = last.proposal, last.count == 0
         iterate = optax.tree.where(is_first, optax.tree.scale(fraction, start), last.iterate)
-        share = jnp.where(is_first, fraction, 0)
+        share = jnp.where(is_first & face.is_unmoved, fraction, 0)
         found = factor.advance(iterate, optax.tree.scale(fraction, linear), share)
         (step, memory), mixing = _mixed(last, factor.shift, iterate.step, found)
         if run > 1:  # A spare trial must not hand the user's code a step that is not finite.
@@ -117,7 +121,7 @@ def corrected_step(
         trial, residuals = evaluate(model, regularization, step)
         excess = optax.tree.add_scale(residuals, fraction - 1, model.residuals)
 
-        first = step @ (damping * step - slope), trial.gain
+        first = step @ (damping * step - slope) - face.forgone(factor, step, momentum), trial.gain
         predicted, uncorrected = optax.tree.where(
             is_first & (last.times == 0), first, (predicted, uncorrected)
         )
@@ -139,7 +143,7 @@ def corrected_step(
             count=jnp.where(shortens, 0, last.count + 1),
             misses=last.misses if mixing is None else misses,
             times=last.times + shortens.astype(jnp.int32),
-            iterate=Iterate(step, excess, memory),
+            iterate=Iterate(trial.step, excess, memory),
             mixing=mixing,
             proposal=Proposal(best, fraction, predicted, uncorrected),
         )

@@ -86,7 +86,7 @@ def _curve_scales(
     layout, columns = model.layout, norms / model.column_unit
     (largest, reach), _ = reduce_together([norms, columns if sizes is None else columns * sizes])
     even = jnp.minimum(largest / model.column_unit, EVEN_RANGE * columns)
-    first = _relative(columns, sizes, reach)
+    first = relative_scales(columns, sizes, reach)
     long_leaves = sum(part.size >= LONG_LEAF for part in layout.parts)
     if long_leaves > 1 or layout.size > min(MANY_PARAMETERS, sum(model.lengths)):
         shared = [jnp.full(piece.size, jnp.max(piece, initial=0)) for piece in layout.split(norms)]
@@ -105,10 +105,10 @@ def _network_scales(
         return scales
     # Other parameters are measured against the hidden weights, which are about 1.
     unit = jnp.max(columns / scales, where=in_network, initial=0)
-    return jnp.where(in_network, scales, _relative(columns, sizes, unit * hidden) / unit)
+    return jnp.where(in_network, scales, relative_scales(columns, sizes, unit * hidden) / unit)
 
 
-def _relative(columns: jax.Array, sizes: jax.Array | None, reach: jax.Array) -> jax.Array:
+def relative_scales(columns: jax.Array, sizes: jax.Array | None, reach: jax.Array) -> jax.Array:
     """Damps each parameter's change relative to its size, within a range above its column."""
     if sizes is None:
         return columns
@@ -151,11 +151,15 @@ def find_range(model: LinearModel, diagonal: jax.Array, scales: jax.Array, bold:
     (most, least, reach), _ = reduce_together([curvatures, negated, diagonal * model.point**2])
     share = FIRST_DAMPING
     if not (bold or model.layout.is_network):
-        # Far from the data, a bold first step would throw a curve's parameters about.
-        misfit = 10 * model.loss.astype(reach.dtype) / reach
-        share = jnp.where(reach > 0, jnp.clip(misfit, share, MOST_CAUTIOUS), share)
+        share = cautious_share(model.loss.astype(reach.dtype), reach)
     floor = float(limits.eps) ** 2 * jnp.minimum(-least, most)
     return Range(share * most, jnp.fmax(floor, 1e3 * float(limits.tiny)))
+
+
+def cautious_share(loss: jax.Array, reach: jax.Array) -> jax.Array:
+    """Far from the data, a bold first step would throw a curve's parameters about."""
+    share = jnp.clip(10 * loss / reach, FIRST_DAMPING, MOST_CAUTIOUS)
+    return jnp.where(reach > 0, share, FIRST_DAMPING)
 
 
 def after_success(

@@ -55,6 +55,7 @@ def eigenvector_descent(
         _init,
         _rule,
         needs=("params", "value", "value_fn"),
+        unbounded="its directions do not run along one",
         initial_step=initial_step,
         tolerance=tolerance,
         max_trials=max_trials,

@@ -21,6 +21,7 @@ from jaxopt_bp.curvature import (
     solver_options,
 )
 from jaxopt_bp.optimizers import convergence
+from jaxopt_bp.optimizers.active_set import Face, Pins, no_pins
 from jaxopt_bp.optimizers.corrections import Trial, evaluate
 from jaxopt_bp.optimizers.least_squares import (
     FORMAT_VERSION,
@@ -122,6 +123,7 @@ def scale_by_gauss_newton(
         _init_nothing,
         _precondition,
         needs=("params", "value_fn"),
+        unbounded="it gives a direction, and not the step",
         damping=damping,
         **solver_options(solver, memory_limit, hardware),
     )
@@ -144,6 +146,7 @@ class _Search(NamedTuple):
     best: Any
     trials: Any = None
     rate: Any = None
+    pins: Pins | None = None
 
 
 def _rule(
@@ -165,11 +168,14 @@ def _step(
             search.course.phase,
         )
         shift = regularization.shift(system.supported(test.damping(check)))
-        factor = system.factor(shift, regularization.free, search.solver.precise)
-        direction = factor.solve(model.residuals, regularization.linear)
-        predicted = -(regularization.gradient(model) @ direction)
+        face = Face(model, regularization, search.pins)
+        factor = system.factor(shift, face.free, search.solver.precise)
+        direction = face.solve(factor, regularization.linear)
+        predicted = -(regularization.gradient(model) @ direction) - face.forgone(factor, direction)
         usable = convergence.is_usable(factor.pivots, check)
         usable &= factor.precise | ~factor.pivots.ill_conditioned
+        is_again, pins = (False, None) if search.pins is None else face.after(direction, usable)
+        usable &= jnp.logical_not(is_again)
 
         def halve(carry: tuple) -> tuple:
             count, rate = carry[0] + 1, carry[1] / 2
@@ -187,7 +193,8 @@ def _step(
         change = jnp.where(is_taken(trial.gain), jnp.abs(trial.gain), 0)
         best = optax.tree.where(change > jnp.abs(search.best.gain), trial, search.best)
         course, solver = test.after(search.course, search.solver, factor, predicted, change)
-        return _Search(course, solver, best, search.trials + count, jnp.minimum(rate, 1))
+        after = _Search(course, solver, best, search.trials + count, jnp.minimum(rate, 1), pins)
+        return optax.tree.where(is_again, search._replace(pins=pins), after)
 
     info, one = unmoved_info(model, regularization), jnp.ones((), model.layout.dtype)
     unmoved = Trial(jnp.zeros_like(model.point), model.loss, 0 * one)
@@ -197,6 +204,7 @@ def _step(
         unmoved,
         jnp.int32(0),
         one,
+        no_pins(model),
     )
     search = _repeat(model, attempt, search)
     info = convergence.concluded(info, model, search.best, search.trials, search.course)

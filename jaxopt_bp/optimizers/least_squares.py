@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_bp._batching import in_blocks
+from jaxopt_bp._bounds import is_blocked
 from jaxopt_bp._contract import Call
 from jaxopt_bp._report import StepInfo
 from jaxopt_bp._trees import PyTree, working_dtype
@@ -27,9 +28,9 @@ class Regularization(NamedTuple):
       curvature: Its term on the diagonal of the system.
       linear: Half its gradient.
       outside: `outside(step)` is the change in the part of it that the loss leaves out.
-      free: False at coordinates that an earlier link froze.
+      free: False at coordinates that an earlier link froze, or that a bound holds.
       is_outside: Whether that part is there at all.
-      free_leaves: `free`, as a flag for each leaf of the parameters.
+      free_leaves: For each leaf of the parameters, False if a link froze it.
     """
 
     curvature: Any
@@ -45,6 +46,9 @@ class Regularization(NamedTuple):
     def gradient(self, model: LinearModel) -> jax.Array:
         """Half the gradient that the step descends."""
         return self.masked(_plus(self.linear, model.gradient))
+
+    def linear_with(self, momentum: jax.Array | None) -> jax.Array | None:
+        return self.linear if momentum is None else _plus(self.linear, momentum)
 
     def merit(self, loss: jax.Array, step: jax.Array) -> jax.Array:
         """What a step with this loss is judged by."""
@@ -73,8 +77,14 @@ def on_linear_model[S](
     solver: str,
     memory_limit: float | None,
     hardware: str | None,
+    around: Callable[..., tuple[PyTree, S]] = lambda step, problem, plan, *operands: step(
+        *operands
+    ),
 ) -> tuple[PyTree, S]:
-    """Runs `body(model, *operands)`, which returns updates and a state, on every device."""
+    """Runs `body(model, *operands)`, which returns updates and a state, on every device.
+
+    `around(step, problem, plan, *operands)` may do without the model that `step` makes.
+    """
     objective, keywords = find_objective(method, call.value_fn)[0], call.keywords
     # Inside `fit` the objective is wrapped, and that decides for itself.
     if objective is call.value_fn and objective.expects_repairs(params, keywords["data"]):
@@ -84,12 +94,16 @@ def on_linear_model[S](
         call, args, operands = shared
         objective, fill_in = find_objective(method, call.value_fn)
         complete = lambda params: fill_in(call.complete(params))
-        problem = bind(objective, params, data, args, complete, devices, call.hints.drawn)
+        problem = bind(objective, params, data, args, complete, devices, call.hints.drawn, call.box)
         plan = make_plan(problem, find_hardware(hardware), solver, memory_limit)
         if call.hints.observer is not None:
             call.hints.observer(problem, plan)
-        step = lambda: body(linearize(problem, plan, Share(*call.hints.share)), *operands)
-        return step() if plan.fits_at_once is None else in_blocks(step, plan.fits_at_once)
+
+        def step(*operands: Any) -> tuple[PyTree, S]:
+            one = lambda: body(linearize(problem, plan, Share(*call.hints.share)), *operands)
+            return one() if plan.fits_at_once is None else in_blocks(one, plan.fits_at_once)
+
+        return around(step, problem, plan, *operands)
 
     shared = call._replace(keywords={}, grad=None), keywords.get("args"), operands
     updates, state = on_devices(run, objective, params, keywords.get("data"), shared)
@@ -97,6 +111,15 @@ def on_linear_model[S](
 
 
 def read_regularization(model: LinearModel, updates: PyTree, grad: PyTree) -> Regularization:
+    """All that a step descends besides the residuals, and the coordinates that it may move."""
+    found = _added_terms(model, updates, grad)
+    if model.room is None:
+        return found
+    free = ~is_blocked(*model.room, 0, -found.gradient(model))
+    return found._replace(free=found.masked(free))
+
+
+def _added_terms(model: LinearModel, updates: PyTree, grad: PyTree) -> Regularization:
     """The objective's weight decay, and (updates - grad)·step for what earlier links added."""
     layout, point, decay = model.layout, model.point, model.decay
     own = Regularization(decay, None if decay is None else decay * point)
@@ -135,6 +158,8 @@ def unmoved_info(model: LinearModel, regularization: Regularization) -> StepInfo
     """The findings before any step is tried."""
     yes, no, free = jnp.array(True), jnp.array(False), regularization.free_leaves
     finite = jnp.isfinite(model.loss) & jnp.isfinite(jnp.sum(regularization.gradient(model)))
+    if model.room is not None:  # A held element's column is still part of the system.
+        finite &= jnp.isfinite(jnp.sum(model.gradient))
     return StepInfo(
         loss=jnp.where(jnp.isnan(model.loss), jnp.inf, reported_loss(model, model.loss)),
         accepted=no,

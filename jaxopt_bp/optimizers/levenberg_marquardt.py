@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp._batching import shortcut
+from jaxopt_bp._batching import any_in_batch, shortcut
 from jaxopt_bp._checks import check_choice, check_count, check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._report import Report, Restart, StepInfo
@@ -21,10 +21,15 @@ from jaxopt_bp.curvature import (
     retry,
     solver_options,
 )
+from jaxopt_bp.curvature.normal import is_small_formula
+from jaxopt_bp.curvature.plan import Plan
+from jaxopt_bp.curvature.problem import Problem
 from jaxopt_bp.curvature.sharding import place_like
 from jaxopt_bp.linesearch.vectors import zeros_like
-from jaxopt_bp.optimizers import convergence
+from jaxopt_bp.objectives.restricted import find_objective
+from jaxopt_bp.optimizers import convergence, quick_steps
 from jaxopt_bp.optimizers import damping as rules
+from jaxopt_bp.optimizers.active_set import Face, Pins, no_pins
 from jaxopt_bp.optimizers.corrections import Backtracking, Proposal, Trial, corrected_step, evaluate
 from jaxopt_bp.optimizers.least_squares import (
     FORMAT_VERSION,
@@ -136,8 +141,8 @@ def levenberg_marquardt(
     JᵀJ comes from a sample of the rows; the gradient and that last test always take them all.
 
     `update` needs `params` and `value_fn`, an objective from `squared_error`, `robust_error` or
-    `cross_entropy`, with its `data` and `args`. Under `optax.inject_hyperparams`, a
-    `memory_limit` belongs in `static_args`.
+    `cross_entropy`, with its `data` and `args`. It takes `bounds` as `fit` does. Under
+    `optax.inject_hyperparams`, a `memory_limit` belongs in `static_args`.
 
     Args:
       damping: "gain_ratio" follows how well the last step was predicted (Nielsen). "marquardt"
@@ -243,8 +248,62 @@ def _rule(
     if call.hints.minibatch:
         settings = settings._replace(schedule="minibatch", corrections=0)
     operands = updates, call.grad, state, settings
+    is_default = settings.schedule == "gain_ratio" and settings.corrects is not False
+    is_default &= initial_damping is None and how["solver"] == "auto" and not call.hints.drawn
+    objective = find_objective("levenberg_marquardt", call.value_fn)[0]
+    if is_default and not call.hints.is_handed_on and is_small_formula(objective, params):
+        how["around"] = _quick_or
     updates, state = on_linear_model("levenberg_marquardt", step, params, call, operands, **how)
     return updates, placed(state, params)
+
+
+def _quick_or(
+    full_step: Callable,
+    problem: Problem,
+    plan: Plan,
+    updates: PyTree,
+    grad: PyTree,
+    state: LevenbergMarquardtState,
+    settings: Settings,
+) -> tuple[PyTree, LevenbergMarquardtState]:
+    """A quick step, unless the fit is past those or an earlier link has changed the gradient."""
+    is_quick = state.solver.inexact & (state.scaling.stage == rules.FIRST_ATTEMPT)
+    is_quick &= settings.corrects & settings.wanted & (state.count < quick_steps.MOST_STEPS)
+    if updates is not None and grad is not None:
+        is_quick &= jnp.all(problem.flatten(updates) == problem.flatten(grad))
+    found = quick_steps.descend(problem, plan, state, 1, wanted=is_quick)
+    state = optax.tree.where(is_quick, after_descent(problem, state, found), state)
+    is_needed, quick = found.steps == 0, (state.last_step, state)
+
+    def in_full() -> tuple[PyTree, LevenbergMarquardtState]:
+        before = state._replace(solver=state.solver._replace(inexact=jnp.array(False)))
+        wanted = settings._replace(wanted=settings.wanted & is_needed)
+        return optax.tree.where(is_needed, full_step(updates, grad, before, wanted), quick)
+
+    return jax.lax.cond(any_in_batch(is_needed & settings.wanted), in_full, lambda: quick)
+
+
+def after_descent(
+    problem: Problem, state: LevenbergMarquardtState, found: quick_steps.Descent
+) -> LevenbergMarquardtState:
+    """The state after quick steps. The solver's is `inexact` for as long as they go on."""
+    layout, has_stepped = problem.layout, found.steps > 0
+    info = state.info._replace(
+        loss=found.loss,
+        accepted=jnp.any(found.step != 0),
+        attempts=found.attempts,
+        stalled=found.has_converged,
+        at_minimum=found.has_converged,
+    )
+    columns = jnp.where(has_stepped, layout.to_leaf_order(found.columns), state.scaling.columns)
+    return state._replace(
+        count=state.count + found.steps,
+        damping=found.damping,
+        last_step=problem.tree_of(layout.unflatten(found.step)),
+        scaling=state.scaling._replace(columns=columns),
+        solver=state.solver._replace(inexact=~found.hands_on),
+        info=info,
+    )
 
 
 class _Search(NamedTuple):
@@ -257,6 +316,7 @@ class _Search(NamedTuple):
       course: Whether a damped step is next, a check of the convergence test, or nothing.
       solver: How the system must be formed.
       readings: The diagonal of the last system, and whatever the caller read from it.
+      pins: The bounds that the step at this damping has met, or None if there are none.
     """
 
     damping: jax.Array
@@ -265,6 +325,7 @@ class _Search(NamedTuple):
     course: convergence.Course
     solver: SolverState
     readings: Any
+    pins: Pins | None
 
 
 def damped_update(
@@ -292,6 +353,7 @@ def damped_update(
         course=convergence.begin(convergence.BEFORE_TEST, info.finite & settings.wanted),
         solver=state.solver.exact(jnp.logical_not(settings.corrects)),
         readings=(zero, blank),
+        pins=no_pins(model),
     )
     search = retry(
         model,
@@ -358,15 +420,21 @@ class _Attempts:
 
     def next(self, search: _Search) -> _Search:
         search = search._replace(damping=self.range.clip(search.damping))
-        proposal, factor = self._propose(search)
-        search = self._accept(search, proposal.best)
+        proposal, factor, (is_again, pins) = self._propose(search)
+        tried = self._accept(search, proposal.best)
         is_damped = search.course.phase == convergence.BEFORE_TEST
-        return optax.tree.where(
-            is_damped, self._adapt(search, proposal, factor), self._test(search, proposal, factor)
+        after = optax.tree.where(
+            is_damped, self._adapt(tried, proposal, factor), self._test(tried, proposal, factor)
+        )
+        return (
+            after if pins is None else optax.tree.where(is_again, search, after)._replace(pins=pins)
         )
 
-    def _propose(self, search: _Search) -> tuple[Proposal, Factor]:
-        """Factors, solves and evaluates: a damped step, or a check of the convergence test."""
+    def _propose(self, search: _Search) -> tuple[Proposal, Factor, tuple[Any, Pins | None]]:
+        """Factors, solves and evaluates: a damped step, or a check of the convergence test.
+
+        A step that leaves the bounds is not evaluated, and gives the pins to solve again with.
+        """
         phase, corrections = search.course.phase, self.settings.corrections
         is_damped = phase == convergence.BEFORE_TEST
         damping = jnp.where(is_damped, search.damping * self.scales, self.test.damping(phase))
@@ -374,7 +442,8 @@ class _Attempts:
         # Under `vmap` this runs for fits that are done, too.
         precise = search.solver.precise & search.course.goes_on
         shift = self.regularization.shift(damping)
-        factor = self.system.factor(shift, self.regularization.free, precise)
+        face = Face(self.model, self.regularization, search.pins)
+        factor = self.system.factor(shift, face.free, precise)
         momentum = None
         if self.carried is not None:
             momentum = jnp.where(search.attempts == 0, -MOMENTUM * damping * self.carried, 0)
@@ -383,8 +452,13 @@ class _Attempts:
             is_damped, damped, Backtracking(1 / 8, 20, self.test.rounding)
         )
         usable = convergence.is_usable(factor.pivots, phase) & search.course.goes_on
-        options = momentum, corrections, backtracking, self.test.rounding, usable
-        return corrected_step(factor, self.regularization, *options), factor
+        pinning = False, None
+        if search.pins is not None:
+            step = face.solve(factor, self.regularization.linear_with(momentum))
+            pinning = face.after(step, usable)
+            usable &= ~pinning[0]
+        options = face, momentum, corrections, backtracking, self.test.rounding, usable
+        return corrected_step(factor, self.regularization, *options), factor, pinning
 
     def _accept(self, search: _Search, trial: Trial) -> _Search:
         is_better = (trial.gain > search.best.gain) & jnp.isfinite(trial.gain)

@@ -98,6 +98,7 @@ def newton(
         _init,
         _safeguarded_rule if safeguard else _pure_rule,
         needs=("params", "value_fn"),
+        unbounded="its step need not descend once it is cut short at one",
         dense_up_to={"dense": None, "cg": 0}.get(
             solver, _DENSE_UP_TO if safeguard else _PURE_DENSE_UP_TO
         ),

@@ -81,6 +81,7 @@ def scaled_conjugate_gradient(
         _init,
         _rule,
         needs=("params", "value_fn"),
+        unbounded="a step that is cut short at one spoils its conjugate directions",
         initial_damping=initial_damping,
         max_trials=max_trials,
     )

@@ -15,6 +15,7 @@ if importlib.util.find_spec("matplotlib") is None:
 
 from jaxopt_bp.plot.curves import damping, learning_rate, loss, metric
 from jaxopt_bp.plot.error_surface import ErrorSurface
+from jaxopt_bp.plot.fitted import fitted_curve
 from jaxopt_bp.plot.paths import Animation, animate, trajectories
 from jaxopt_bp.plot.relief import contours, surface_3d
 from jaxopt_bp.plot.search import line_search
@@ -25,6 +26,7 @@ __all__ = [
     "animate",
     "contours",
     "damping",
+    "fitted_curve",
     "learning_rate",
     "line_search",
     "loss",

@@ -92,7 +92,7 @@ class ErrorSurface:
         # As `fit` sees them, where a list of Python's numbers is parameters too.
         loss, data, args = unbind(loss, data, args)
         self._data, self._args = prepare_data(loss, data, "data"), as_traced(args)
-        moving, set_aside = split_parameters(params, True)
+        moving, set_aside, _ = split_parameters(params, True)
         self.params, structure = set_aside.complete(moving), set_aside.structure
         self._entries = _find("x", x, self.params), _find("y", y, self.params)
         self.indices = self._entries[0].flat, self._entries[1].flat

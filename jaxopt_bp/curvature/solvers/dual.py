@@ -1,7 +1,8 @@
 """The m × m system, for fewer residuals than parameters.
 
 A dense layer enters it through its inputs and sensitivities, so the weights that leave one input
-must share their shift, and be free or held together. Other parameters may have any.
+must share their shift, and be free or held together. Other parameters may have any, and so may a
+layer with bounds, which enters through its columns.
 """
 
 import itertools
@@ -32,7 +33,7 @@ class Dual(System):
         self._rows: Rows = []
         for part, *pieces in zip(model.layout.parts, *kept, strict=True):
             uses = max(p.inputs.shape[1] if isinstance(p, Outer) else part.size for p in pieces)
-            if is_thin_in_dual(part.shape, uses):
+            if is_thin_in_dual(part, uses):
                 flat: list[Rows] = [[_by_residual(piece, uses)] for piece in pieces]
                 self._rows += row_ops.map_examples(lambda *x: jnp.concatenate(x, -1), *flat)
             else:

@@ -51,7 +51,7 @@ class Primal(System):
             return matrix, triangular.diagonal(matrix), (wide - rounded).astype(dtype)
 
         def by_qr() -> tuple[jax.Array, jax.Array, Any]:
-            upper = self._triangle()
+            upper = triangle_of(model, counts, seed)
             return upper.ravel(), jnp.sum(upper**2, 0), no_remainder(upper.ravel())
 
         no_remainder = lambda x: jnp.zeros_like(x) if "float64" in model.plan.precision else None
@@ -120,22 +120,23 @@ class Primal(System):
         sets += [(portioned, portioned[0].num_active)] if portioned else []
         return self._model.devices.total(of_terms(*each) for each in sets)
 
-    def _triangle(self) -> jax.Array:
-        model = self._model
-        upper = jnp.zeros((model.layout.size,) * 2, model.layout.dtype)
-        for jacobian, count in self._terms:
-            weight = jnp.sqrt(jacobian.num_active / jnp.asarray(count, upper.dtype))
 
-            def absorb(
-                index: Any, upper: Any, jacobian: Jacobian = jacobian, weight: Any = weight
-            ) -> Any:
-                rows = model.in_own_units(jacobian.chunk(index, self._seed))
-                return triangular.absorb(upper, weight * jnp.concatenate([*map(expand, rows)]).T)
+def triangle_of(model: LinearModel, counts: list[Any], seed: Any = 0) -> jax.Array:
+    """The R of J = QR, from so many chunks of each of the model's Jacobians."""
+    upper = jnp.zeros((model.layout.size,) * 2, model.layout.dtype)
+    for jacobian, count in zip(model.jacobians, counts, strict=True):
+        weight = jnp.sqrt(jacobian.num_active / jnp.asarray(count, upper.dtype))
 
-            upper = jax.lax.fori_loop(jnp.int32(0), jnp.asarray(count, jnp.int32), absorb, upper)
-        if model.devices.axes:
-            return jnp.linalg.qr(model.devices.gather(upper), mode="r")
-        return upper
+        def absorb(
+            index: Any, upper: Any, jacobian: Jacobian = jacobian, weight: Any = weight
+        ) -> Any:
+            rows = model.in_own_units(jacobian.chunk(index, seed))
+            return triangular.absorb(upper, weight * jnp.concatenate([*map(expand, rows)]).T)
+
+        upper = jax.lax.fori_loop(jnp.int32(0), jnp.asarray(count, jnp.int32), absorb, upper)
+    if model.devices.axes:
+        return jnp.linalg.qr(model.devices.gather(upper), mode="r")
+    return upper
 
 
 class _TriangularFactor(Factor):

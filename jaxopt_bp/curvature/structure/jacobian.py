@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_bp._batching import any_in_batch, scattered_rows, sum_over
+from jaxopt_bp._batching import any_in_batch, block_of_rows, scattered_rows, sum_over, window
 from jaxopt_bp._derivatives import Modes
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.curvature.structure import rows as row_ops
@@ -89,7 +89,7 @@ class Jacobian:
             return row_ops.vjp(self.kept, residuals)
 
         def add(total: jax.Array, start: Any, fresh: jax.Array) -> jax.Array:
-            cotangent = _window(residuals, start, len(fresh), 1) * fresh
+            cotangent = window(residuals, start, len(fresh), 1) * fresh
             return total + self._products(start)[1](cotangent)
 
         return self._over_blocks(add, jnp.zeros(self.layout.size, self.layout.dtype))
@@ -122,8 +122,8 @@ class Jacobian:
         if self.kept is not None and self.num_chunks == 1:
             return self.kept
         if self.kept is not None and not self.plan.sampled:
-            start, fresh = _block(index, size, count)
-            rows = row_ops.map_examples(lambda x: _window(x, start, size, x.ndim - 1), self.kept)
+            start, fresh = block_of_rows(index, size, count)
+            rows = row_ops.map_examples(lambda x: window(x, start, size, x.ndim - 1), self.kept)
         else:
             places = scattered_rows(index, self.num_chunks, size, seed)
             fresh = places < count
@@ -194,11 +194,11 @@ class Jacobian:
         )
 
     def _examples(self, start: Any) -> PyTree:
-        return jax.tree.map(lambda leaf: _window(leaf, start, self.plan.block, 0), self.term.rows)
+        return jax.tree.map(lambda leaf: window(leaf, start, self.plan.block, 0), self.term.rows)
 
     def _over_blocks[T](self, body: Callable[[T, Any, jax.Array], T], initial: T) -> T:
         size, count = self.plan.block, self.term.num_rows
-        step = lambda index, carry: body(carry, *_block(index, size, count))
+        step = lambda index, carry: body(carry, *block_of_rows(index, size, count))
         if size == count:
             return step(0, initial)
         return jax.lax.fori_loop(0, math.ceil(count / size), step, initial)
@@ -260,14 +260,3 @@ def _unweighted(term: Term) -> Term:
 
 def _outputs(term: Term, leaves: list[jax.Array], examples: PyTree, count: int) -> jax.Array:
     return term.map(lambda example: term.outputs(leaves, example), examples, count, 1)
-
-
-def _block(index: Any, size: int, count: int) -> tuple[jax.Array, jax.Array]:
-    """A block's first row, and which of its rows are new: the last block overlaps its neighbour."""
-    first = jnp.asarray(index, jnp.int32) * size
-    start = jnp.minimum(first, count - size)
-    return start, start + jnp.arange(size, dtype=jnp.int32) >= first
-
-
-def _window(array: jax.Array, start: Any, size: int, axis: int) -> jax.Array:
-    return jax.lax.dynamic_slice_in_dim(array, start, size, axis, allow_negative_indices=False)

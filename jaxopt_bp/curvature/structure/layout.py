@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +26,8 @@ _SMALL_WORK = 10**6
 class Part(NamedTuple):
     """Parameters that lie side by side: one leaf, or a layer as a matrix of inputs × outputs.
 
-    A layer's bias is the last row of its matrix. It `has_norms` if a term normalises it.
+    A layer's bias is the last row of its matrix. It `has_norms` if a term normalises it, and
+    `is_bounded` if single entries may be held.
     """
 
     leaf: int
@@ -34,6 +35,7 @@ class Part(NamedTuple):
     input_axis: int | None = None
     bias: int | None = None
     has_norms: bool = False
+    is_bounded: bool = False
 
     @property
     def size(self) -> int:
@@ -55,7 +57,9 @@ class Layout:
       hidden: Those of them that precede its output layer.
     """
 
-    def __init__(self, leaves: list[jax.Array], terms: Sequence[Term]) -> None:
+    def __init__(
+        self, leaves: list[jax.Array], terms: Sequence[Term], bounded: Collection[int] = ()
+    ) -> None:
         self.leaves = leaves
         self.dtype = working_dtype(leaves)
         sizes = [leaf.size * (1 + jnp.iscomplexobj(leaf)) for leaf in leaves]
@@ -73,7 +77,10 @@ class Layout:
                 if layer.weight in free:
                     layer = _fullest(terms[place], layer, found)
                     part = self._layer_part(layer, layer.bias in free)
-                    parts.append(part._replace(has_norms=layer.weight in normed))
+                    is_bounded = part.leaf in bounded or part.bias in bounded
+                    parts.append(
+                        part._replace(has_norms=part.leaf in normed, is_bounded=is_bounded)
+                    )
                     free -= {layer.weight, layer.bias}
         parts.sort(key=lambda part: -part.size)
         self.parts = parts + [Part(i, (sizes[i],)) for i in sorted(free)]
