@@ -110,6 +110,18 @@ def in_blocks[T](function: Callable[[], T], most: int) -> T:
     return limited(body, most)(constants)
 
 
+def fits_last(function: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+    """`function`, to which a `vmap` hands its axis last, so that short vectors fill a register."""
+    run = custom_vmap(function)
+
+    @run.def_vmap
+    def _(size: int, batched: Any, arrays: jax.Array) -> tuple[jax.Array, bool]:
+        results = fits_last(function)(jnp.moveaxis(arrays, 0, -1))
+        return jnp.moveaxis(results, -1, 0), True
+
+    return run
+
+
 def sum_over[T](function: Callable[[jax.Array], T], count: Any) -> T:
     """The sum of `function(index)` over the first `count` indices."""
     # Under `jit`, the trace that finds the shapes serves the loop too.

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 
+from jaxopt_bp._bounds import read_bounds
 from jaxopt_bp._checks import check_choice
 from jaxopt_bp._data import as_array, check_indexes
 from jaxopt_bp._jaxprs import is_tracing
@@ -159,6 +160,10 @@ def curve_fit(
         data = x, y, root = _measurements(xdata, ydata, sigma, nan_policy)
         if y.size < len(start):
             raise ValueError(f"{y.size} points cannot determine {len(start)} parameters.")
+        try:
+            read_bounds(bounds, start)
+        except ValueError as error:
+            raise ValueError(_by_name(str(error), names)) from None
         objective = _objective(f, loss, f_scale)
         result = fit(objective, start, data, bounds=bounds, max_steps=maxfev or max_nfev or 10_000)
         if not np.asarray(result.at_minimum):

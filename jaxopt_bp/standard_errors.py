@@ -188,7 +188,8 @@ def uncertainty(
       >>> loss = bp.squared_error(lambda p, row: p[0] + p[1] * row[0] - row[1])
       >>> data = ([0, 1, 2, 3], [1, 2, 4, 5])
       >>> found = bp.uncertainty(loss, bp.fit(loss, jnp.ones(2), data).params, data)
-      >>> print(f"{found.standard_errors[1]:.3f} {found.propagate(lambda p: p[0] + 1.5 * p[1]):.3f}")
+      >>> at_middle = found.propagate(lambda p: p[0] + 1.5 * p[1])
+      >>> print(f"{found.standard_errors[1]:.3f} {at_middle:.3f}")
       0.141 0.158
     """
     if isinstance(params, FitResult):
@@ -303,8 +304,8 @@ def _check(found: Uncertainty, is_finite: jax.Array, knows_noise: bool) -> None:
         )
     if not (knows_noise or np.asarray(found.degrees_of_freedom) > _LEAST_FREEDOM):
         raise ValueError(
-            "No degrees of freedom are left to estimate the noise from: the parameters can fit every "
-            "measurement. Divide the residuals by their known errors, and pass absolute=True."
+            "No degrees of freedom are left to estimate the noise from: the parameters can fit "
+            "every measurement. Divide the residuals by known errors, and pass absolute=True."
         )
 
 

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_bp._batching import block_of_rows, sum_over, window
+from jaxopt_bp._batching import block_of_rows, fits_last, sum_over, window
 from jaxopt_bp._jaxprs import Kind
-from jaxopt_bp._trees import PyTree, working_dtype
+from jaxopt_bp._trees import PyTree, is_array, working_dtype
 from jaxopt_bp.curvature.linearize import terms_on_device
 from jaxopt_bp.curvature.plan import Plan
 from jaxopt_bp.curvature.problem import Problem
@@ -39,7 +39,7 @@ def is_small_formula(objective: Objective, params: PyTree) -> bool:
     has_matrix = any(np.ndim(leaf) > 1 for leaf in leaves)
     return (
         isinstance(objective.criterion, Squares)
-        and all(getattr(leaf, "dtype", None) == dtype for leaf in leaves)
+        and all(is_array(leaf) and jnp.result_type(leaf) == dtype for leaf in leaves)
         and all(traced.output_types[0].dtype == dtype for traced in objective.traces)
         and all(program.is_formula for program in programs)
         and not (has_matrix and any(p.contains(Kind.PRODUCT, Kind.CONVOLUTION) for p in programs))
@@ -108,20 +108,27 @@ class NormalEquations:
 
 def solve_normal(matrix: jax.Array, shift: jax.Array, free: Any = None) -> Solution:
     """By the sweep operator, which under `vmap` runs across the fits, unlike LAPACK."""
-    size, places = len(shift), np.arange(len(matrix), dtype=np.int32)
+    places = np.arange(len(matrix), dtype=np.int32)
     if free is not None:
         kept = jnp.append(free, True)
         matrix = jnp.where(kept[:, None] & kept[None], matrix, 0)
     matrix += jnp.where(places[:, None] == places[None], jnp.append(shift, 0)[None], 0)
 
-    def sweep(index: jax.Array, matrix: jax.Array) -> jax.Array:
-        row, is_pivot = window(matrix, index, 1, 0), (places == index)[None]
-        mixture = jnp.where(is_pivot, -1, row)
-        others = jnp.where(is_pivot | is_pivot.T, 0, matrix)
-        return others - mixture.T * (mixture / window(row, index, 1, 1))
-
-    swept = jax.lax.fori_loop(jnp.int32(0), jnp.int32(size), sweep, matrix)
+    swept = fits_last(_sweep)(matrix)
     return Solution(-swept[-1, :-1], -diagonal_of(swept))
+
+
+def _sweep(matrix: jax.Array) -> jax.Array:
+    """On all but the last row. Any further axes are fits."""
+    places = np.arange(len(matrix), dtype=np.int32).reshape(1, -1, *[1] * (matrix.ndim - 2))
+
+    def on_row(index: jax.Array, matrix: jax.Array) -> jax.Array:
+        row, is_pivot = window(matrix, index, 1, 0), places == index
+        mixture = jnp.where(is_pivot, -1, row)
+        others = jnp.where(is_pivot | is_pivot.swapaxes(0, 1), 0, matrix)
+        return others - mixture.swapaxes(0, 1) * (mixture / window(row, index, 1, 1))
+
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(matrix) - 1), on_row, matrix)
 
 
 def diagonal_of(matrix: jax.Array) -> jax.Array:

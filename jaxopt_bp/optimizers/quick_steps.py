@@ -14,7 +14,7 @@ import optax
 
 from jaxopt_bp._batching import in_blocks
 from jaxopt_bp._bounds import Box
-from jaxopt_bp._trees import reduce_together
+from jaxopt_bp._trees import reduce_together, rounding_unit
 from jaxopt_bp.curvature.normal import NormalEquations, diagonal_of, solve_normal
 from jaxopt_bp.curvature.plan import Plan
 from jaxopt_bp.curvature.problem import Problem
@@ -24,9 +24,14 @@ from jaxopt_bp.optimizers import damping as rules
 
 # A fit is handed on after so many steps, or so many rejections in a row.
 MOST_STEPS, MOST_REJECTIONS = 30, 4
+# A pass holds about so many copies of its rows.
+_COPIES = 16
 # What the loop does next.
 _GOES_ON, _PAUSES, _CONVERGED, _HANDS_ON = range(4)
-FALL, FIRST = 2, 1.0
+# The system counts as undamped if the damping hides less than this share of its promise.
+_LITTLE_HIDDEN = 1 / 4
+# The damping's factor after a step too short for the loss to judge.
+_FALL_WHEN_LOST = 1e-4
 
 
 class Descent(NamedTuple):
@@ -83,6 +88,27 @@ class _Attempt(NamedTuple):
     rejections: jax.Array
 
 
+class _Signs(NamedTuple):
+    """What a solve says of its point.
+
+    Attributes:
+      last_digits: The loss that the parameters' last digits are worth.
+      inflation: The most that the others inflate a parameter's variance; infinite if the quick
+        steps should not go on.
+      stride: The largest change of a parameter, for its size.
+      hidden: As in `_Attempt`.
+      promise: With `hidden`, a bound on what an undamped step would predict.
+      predicted: As in `_Attempt`.
+    """
+
+    last_digits: jax.Array
+    inflation: jax.Array
+    stride: jax.Array
+    hidden: jax.Array
+    promise: jax.Array
+    predicted: jax.Array
+
+
 def descend(
     problem: Problem, plan: Plan, state: Any, max_steps: int, target: Any = None, wanted: Any = True
 ) -> Descent:
@@ -110,9 +136,8 @@ def descend(
     goes_on = lambda carry: carry[0].outcome == _GOES_ON
     loop = lambda: jax.lax.while_loop(goes_on, lambda carry: rule.next(*carry), (first, attempt))[0]
     # Under `vmap`, a slow fit holds up only those that share the cache with it.
-    return in_blocks(
-        loop, max(1, min(plan.cached_numbers // (16 * equations.held), plan.fits_at_once or 2**30))
-    )
+    at_once = max(1, plan.cached_numbers // (_COPIES * equations.held))
+    return in_blocks(loop, min(at_once, plan.fits_at_once or at_once))
 
 
 class _Rule(NamedTuple):
@@ -128,103 +153,101 @@ class _Rule(NamedTuple):
     def next(self, last: Descent, tried: _Attempt) -> tuple[Descent, _Attempt]:
         now, matrix, moved = self._judge(last, tried)
         is_first, rejections = tried.rejections < 0, jnp.where(moved, 0, tried.rejections + 1)
-        now, attempt, converged, is_sound = self._propose(now, matrix, rejections, tried.slack > 0)
+        now, step, signs = self._propose(now, matrix)
+        attempt, converged, is_sound = self._test(now, signs, tried, rejections)
 
         counts = (moved & ~is_first) | converged
         steps = last.steps + counts
         hands_on = ~is_sound | (rejections > MOST_REJECTIONS) | (self.count + steps >= MOST_STEPS)
-        pauses = steps >= self.max_steps
-        if self.target is not None:
-            pauses |= now.loss <= self.target
+        pauses = (steps >= self.max_steps) | (self.target is not None and now.loss <= self.target)
         outcome = jnp.where(hands_on, _HANDS_ON, jnp.where(pauses, _PAUSES, _GOES_ON))
-        # The full method chooses its own first damping.
-        damping = jnp.where(hands_on & ~converged, 0, now.damping)
-        entry = jnp.stack([now.loss, now.damping])[:, None]
         places = np.arange(last.history.shape[1], dtype=np.int32)[None]
         is_written = ((places == steps) & counts) | ((places == 0) & is_first)
+        entry = jnp.stack([now.loss, now.damping])[:, None]
         now = now._replace(
             step=jnp.where(counts, jnp.where(moved, tried.step, 0), last.step),
-            damping=damping,
+            # The full method chooses its own first damping.
+            damping=jnp.where(hands_on & ~converged, 0, now.damping),
             steps=steps,
             attempts=jnp.where(counts, tried.rejections + 1, last.attempts),
             history=jnp.where(is_written, entry, last.history),
             outcome=jnp.where(converged, _CONVERGED, outcome).astype(jnp.int32),
         )
-        return now, attempt
+        return now, attempt._replace(matrix=matrix, step=step)
 
     def _judge(self, last: Descent, tried: _Attempt) -> tuple[Descent, jax.Array, jax.Array]:
         """Evaluates the trial, moves there if it gains, and adapts the damping."""
-        trial = (
-            last.point + tried.step if self.box is None else self.box.moved(last.point, tried.step)
-        )
+        trial = (jnp.add if self.box is None else self.box.moved)(last.point, tried.step)
         found, is_first = self.equations(trial), tried.rejections < 0
         gain = tried.matrix[-1, -1] - found[-1, -1]
         moved = is_first | ((gain > -tried.slack) & jnp.isfinite(jnp.sum(diagonal_of(found))))
         ratio = gain / tried.predicted
         down = rules.after_success("gain_ratio", None, ratio, ratio < 1.25, False)
-        down = jnp.minimum(down, down**FALL)
-        # A damping that hides next to nothing must grow until it does, to change the step at all.
-        up = jnp.maximum(
-            rules.after_rejection("gain_ratio", None, tried.rejections + 2), 1 / tried.hidden
-        )
-        change = jnp.where(tried.is_lost, 1e-4, jnp.where(moved, down, up))
-        damping = jnp.where(is_first, 1, change).astype(gain.dtype) * last.damping
+        up = rules.after_rejection("gain_ratio", None, tried.rejections + 2)
+        # Attempts are cheap, so μ falls twice as fast. It must grow until it changes the step.
+        change = jnp.where(moved, jnp.minimum(down, down**2), jnp.maximum(up, 1 / tried.hidden))
+        change = jnp.where(is_first, 1, jnp.where(tried.is_lost, _FALL_WHEN_LOST, change))
         point, matrix = optax.tree.where(moved, (trial, found), (last.point, tried.matrix))
         loss = jnp.minimum(matrix[-1, -1], jnp.where(is_first, jnp.inf, last.loss))
+        damping = change.astype(loss.dtype) * last.damping
         return last._replace(point=point, loss=loss, damping=damping), matrix, moved
 
-    def _propose(
-        self, now: Descent, matrix: jax.Array, rejections: jax.Array, is_polished: jax.Array
-    ) -> tuple[Descent, _Attempt, jax.Array, jax.Array]:
-        """The next attempt, whether this point is a minimum, and whether the system has digits."""
-        point, loss, limits = now.point, now.loss, jnp.finfo(now.point.dtype)
-        diagonal, gradient, eps = diagonal_of(matrix), matrix[-1, :-1], float(limits.eps)
-        columns, sizes = (
-            jnp.maximum(now.columns, jnp.sqrt(diagonal)),
-            jnp.maximum(jnp.abs(point), self.start),
-        )
+    def _propose(self, now: Descent, matrix: jax.Array) -> tuple[Descent, jax.Array, _Signs]:
+        """Solves with the scales of the full method's first attempt."""
+        point, diagonal, gradient = now.point, diagonal_of(matrix), matrix[-1, :-1]
+        columns = jnp.maximum(now.columns, jnp.sqrt(diagonal))
+        sizes, eps = jnp.maximum(jnp.abs(point), self.start), rounding_unit(point)
         (reach,), (effect,) = reduce_together([columns * sizes], [diagonal * point**2])
-        scales = rules.relative_scales(columns, sizes, reach) ** 2
-        first = FIRST * rules.cautious_share(loss, reach**2)
+        first = rules.cautious_share(now.loss, reach**2)
         damping = jnp.where(now.damping > 0, jnp.maximum(now.damping, eps**2), first)
+        shift = damping * rules.relative_scales(columns, sizes, reach) ** 2
 
         free = None if self.box is None else self.box.is_free(point, gradient)
-        masked = lambda x: x if free is None else jnp.where(free, x, jnp.zeros_like(x))
-        shift = damping * scales
+        masked = lambda x: x if free is None else jnp.where(free, x, 0)
         step, inverse = solve_normal(matrix, shift, free)
-        inside = step if self.box is None else self.box.shortened(point, step)
-        curved = (
-            shift * step + gradient
-            if self.box is None
-            else -jnp.sum(matrix[:-1, :-1] * inside[None], 1)
-        )
-        least = float(limits.tiny) / eps**2
-        (inflation, stride), (hidden, promise, predicted) = reduce_together(
-            [
-                masked(jnp.where((diagonal > least) & (inverse > 0), diagonal * inverse, jnp.inf)),
-                jnp.where(step == 0, 0, jnp.abs(step) / sizes),
-            ],
-            [masked(shift * inverse), -gradient * step, inside * (curved - 2 * gradient)],
-        )
-
-        last_digits = eps**2 * effect
-        rounding = convergence.loss_rounding(loss, last_digits, self.equations.num_residuals, eps)
-        is_sound = ~Pivots(1 / inflation, hidden).ill_conditioned & jnp.isfinite(promise + rounding)
-        is_sound &= loss + last_digits > least
+        inside, curved = step, shift * step + gradient
+        if self.box is not None:
+            inside = self.box.shortened(point, step)
+            curved = -jnp.sum(matrix[:-1, :-1] * inside[None], 1)
         # From a start that is far too small, the full method finds the better minimum.
         is_faint = (self.start > 0) & (columns * self.start * rules.RELATIVE_RANGE < reach)
-        is_sound &= ~(jnp.any(masked(is_faint)) & (now.damping == 0))
-        is_slight, is_exact = (
-            convergence.is_slight(promise, rounding, loss),
-            convergence.is_exact(loss, last_digits),
+        has_digits = (diagonal > _least(point)) & (inverse > 0) & ~(is_faint & (now.damping == 0))
+        inflations = masked(jnp.where(has_digits, diagonal * inverse, jnp.inf))
+        maxima, sums = reduce_together(
+            [inflations, jnp.where(step == 0, 0, jnp.abs(step) / sizes)],
+            [masked(shift * inverse), -gradient * step, inside * (curved - 2 * gradient)],
         )
+        signs = _Signs(eps**2 * effect, *maxima, *sums)
+        return now._replace(damping=damping, columns=columns), inside, signs
+
+    def _test(
+        self, now: Descent, signs: _Signs, tried: _Attempt, rejections: jax.Array
+    ) -> tuple[_Attempt, jax.Array, jax.Array]:
+        """How to judge the next trial, whether this is a minimum, and whether to trust that."""
+        loss, eps, count = now.loss, rounding_unit(now.point), self.equations.num_residuals
+        rounding = convergence.loss_rounding(loss, signs.last_digits, count, eps)
+        is_sound = ~Pivots(1 / signs.inflation, signs.hidden).ill_conditioned
+        is_sound &= jnp.isfinite(signs.promise + rounding) & (
+            loss + signs.last_digits > _least(loss)
+        )
+        is_slight = convergence.is_slight(signs.promise, rounding, loss)
+        is_exact = convergence.is_exact(loss, signs.last_digits)
         # A parameter that has lost its effect promises little too, but only by a long step.
-        is_undamped, is_short = hidden < 1 / 4, stride < 1 / 2
-        is_level = is_undamped & is_short & (promise <= rounding)
+        is_undamped, is_short = signs.hidden < _LITTLE_HIDDEN, signs.stride < 1 / 2
+        is_level = is_undamped & is_short & (signs.promise <= rounding)
+        has_digits = (tried.slack > 0) | (signs.stride < eps**0.75)
         has_failed = (rejections > 0) & is_undamped & ((is_short & is_slight) | is_exact)
-        converged = is_sound & (has_failed | (is_level & (is_polished | (stride < eps**0.75))))
-        slack = jnp.where(is_level, 4 * rounding, 0)
-        attempt = _Attempt(
-            matrix, inside, predicted, hidden, is_slight | is_exact, slack, rejections
+        attempt = tried._replace(
+            predicted=signs.predicted,
+            hidden=signs.hidden,
+            is_lost=is_slight | is_exact,
+            slack=jnp.where(is_level, 4 * rounding, 0),
+            rejections=rejections,
         )
-        return now._replace(damping=damping, columns=columns), attempt, converged, is_sound
+        return attempt, is_sound & ((is_level & has_digits) | has_failed), is_sound
+
+
+def _least(like: jax.Array) -> float:
+    """A smaller sum of squares has lost digits to underflow."""
+    limits = jnp.finfo(like.dtype)
+    return float(limits.tiny) / float(limits.eps) ** 2

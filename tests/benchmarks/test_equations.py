@@ -2,9 +2,11 @@
 
 import argparse
 
+import jax
 import numpy as np
 import pytest
 
+import jaxopt_bp as bp
 from benchmarks import equations, harness, physics, tasks
 
 
@@ -24,3 +26,11 @@ def test_an_entrant_solves_the_inverse_problem(solver, monkeypatch):
     monkeypatch.setattr(physics.solvers, "forget_compilations", lambda: None)
     options = argparse.Namespace(weights=[1.0], rows=[1.0], seeds=1, width=None, marks=[1e-2])
     assert physics.measure(solver, "growth", options, 60)["best_error"] <= 1e-2
+
+
+def test_a_sampler_solves_convection_where_fixed_points_miss_it():
+    task = equations.convection(0)
+    is_solved = lambda snapshot: jax.jit(task.error)(snapshot.params) < 1e-4
+    options = {"callback": is_solved, "callback_every": 10, "max_steps": 400}
+    result = bp.fit(bp.squared_error(task.groups), task.params, task.data, **options)
+    assert task.error(result.state.params) < 1e-4

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
-from jax.scipy.linalg import cho_solve, solve_triangular
+from jax.scipy.linalg import cho_solve
 
 from jaxopt_bp._jaxprs import hoist_constants
 
@@ -44,9 +44,7 @@ def cholesky_twice(
     entries = diagonal(matrix)
     rounding = _ROUNDING_MARGIN * math.sqrt(len(entries)) * float(jnp.finfo(matrix.dtype).eps)
     first = square(cholesky(matrix, shift + rounding * entries))
-    # Solving from the right keeps W·L close to the identity, which the product below relies on.
-    identity = jnp.eye(len(first), dtype=first.dtype)
-    root = jax.lax.linalg.triangular_solve(first.T, identity, lower=True)
+    root = inverse_factor(first.ravel())
     inner = square(gram_of(root)) + (root * shift) @ root.T
     return (square(cholesky(inner.ravel(), jnp.zeros_like(entries))) @ first).ravel()
 
@@ -68,9 +66,10 @@ def divider(upper: jax.Array) -> Callable[[jax.Array], jax.Array]:
 
 
 def inverse_factor(upper: jax.Array) -> jax.Array:
-    """The W with WᵀW = (UᵀU)⁻¹."""
+    """The W with WᵀW = (UᵀU)⁻¹. Solving from the right keeps W·Uᵀ close to the identity."""
     lower = square(upper).T
-    return solve_triangular(lower, jnp.eye(len(lower), dtype=lower.dtype), lower=True)
+    identity = jnp.eye(len(lower), dtype=lower.dtype)
+    return jax.lax.linalg.triangular_solve(lower, identity, lower=True)
 
 
 def log_pivots(upper: jax.Array, shift: jax.Array) -> jax.Array:
