@@ -13,6 +13,7 @@ nav:
   - objectives.md
   - inputs.md
   - fit.md
+  - curves.md
   - equations.md
   - optax.md
   - hardware.md

@@ -31,8 +31,8 @@ def solve(seconds: float, seed: int) -> bp.Comparison:
         f"Each optimizer gets {seconds:g} seconds.\n",
         flush=True,
     )
-    loss = bp.squared_error(task.groups, reduction="mean")
-    options = {"max_seconds": seconds, "metrics": {ERROR: task.error}, "balance": True}
+    loss = bp.squared_error(task.groups, reduction="mean").balanced(task.params, task.data)
+    options = {"max_seconds": seconds, "metrics": {ERROR: task.error}}
     return bp.compare(loss, task.params, task.data, optimizers, **options)
 
 
@@ -42,6 +42,7 @@ def draw(race: bp.Comparison) -> Figure:
     )
     bp.plot.metric(race, ERROR, against="seconds", ax=curves)
     curves.set(xscale="linear", xlabel="seconds, after compilation", title="Helmholtz's equation")
+    curves.get_legend().set_loc("lower left")
     grid = np.dstack(np.meshgrid(*[np.linspace(-1, 1, 101)] * 2))
     for panel, (name, result) in zip(panels, race.items(), strict=True):
         values = network(result.params, grid)[..., 0]

@@ -83,16 +83,14 @@ def box_records(folder: Path, count: int, dtype: str, optimizer: Any = None) -> 
                 reference.loss(each)
                 for each in (found, *(_scipy(reference, x, bounds) for x in (start, found)))
             )
-            is_lowest = lambda loss, least=min(ours, theirs), near=reference.is_near: near(
-                loss, least
-            )
+            is_lowest = reference.is_near(ours, theirs)
             yield {
                 "label": f"{name}/{index}",
                 "fits": 1,
-                "lowest": is_lowest(ours),
-                "SciPy lowest": is_lowest(theirs),
+                "lowest": is_lowest,
+                "SciPy lowest": reference.is_near(theirs, ours),
                 "false successes": bool(result.success) and reference.is_far(ours, polished),
-                "false failures": is_lowest(ours) and not result.success,
+                "false failures": is_lowest and not result.success,
                 "steps": int(result.num_steps),
             }
 

@@ -79,7 +79,8 @@ class Box:
 
     def is_free(self, point: jax.Array, gradient: jax.Array) -> jax.Array:
         """For the box of one vector, where no bound blocks the descent."""
-        return ~is_blocked(*self.limits[0], point, -gradient)
+        low, high = self.limits[0]
+        return ~is_blocked(low, high, point, -gradient)
 
     def active(self, params: PyTree, grad: PyTree) -> Box:
         """The box that holds the elements whose descent a bound blocks, and frees all others."""
@@ -195,8 +196,8 @@ def _checked_limits(low: Any, high: Any, leaf: Any, mask: Any, path: Any) -> Any
     outside = "{0} starts at {3:.9g}, outside its bounds [{1:.9g}, {2:.9g}]."
     faults[outside] = ((start < limits[0]) | (start > limits[1])) & mask
     for message, is_wrong in faults.items():
-        for index in map(tuple, np.argwhere(is_wrong)[:1]):
-            values = (float(each[index]) for each in (*limits, start))
+        for index in np.argwhere(is_wrong)[:1].tolist():
+            values = (float(each[*index]) for each in (*limits, start))
             raise ValueError(message.format(entry_name(path, index), *values))
     return limits
 

@@ -120,6 +120,6 @@ def _check_size(problem: Problem) -> None:
     if (needed := _MATRIX_COPIES * layout.size**2 * layout.dtype.itemsize) > limit:
         raise ValueError(
             f"The covariance of {layout.size:,} parameters needs {readable_size(needed)}, and "
-            f"there is {readable_size(limit)}. Hold some with trainable=, such as a network's hidden "
-            "layers; the errors then take those as known."
+            f"there is {readable_size(limit)}. Hold some with trainable=, such as a network's "
+            "hidden layers; the errors then take those as known."
         )

@@ -67,13 +67,13 @@ class Problem(NamedTuple):
 
     def vector_box(self) -> Box | None:
         """The bounds on the layout's vector, if there are any."""
-        if self.box is None:
+        if (box := self.box) is None:
             return None
 
         def side(place: int, none: float) -> jax.Array:
-            return self.layout.spread([none if x is None else x[place] for x in self.box.limits])
+            return self.layout.spread([none if x is None else x[place] for x in box.limits])
 
-        return Box([jnp.stack([side(0, -jnp.inf), side(1, jnp.inf)])], self.box.only_holds)
+        return Box([jnp.stack([side(0, -jnp.inf), side(1, jnp.inf)])], box.only_holds)
 
     def room(self) -> tuple[jax.Array, jax.Array] | None:
         """The lowest and the highest step that the bounds allow, if there are any."""

@@ -62,6 +62,7 @@ def with_room(history: History, steps: Any, max_steps: int) -> History:
     """The start and the first `steps` entries of `history`, and NaN for all up to `max_steps`."""
 
     def one(column: jax.Array) -> jax.Array:
+        column = column[: max_steps + 1]
         is_taken = (jnp.arange(len(column)) <= steps).reshape(-1, *[1] * (column.ndim - 1))
         blank = jnp.broadcast_to(
             jnp.full_like(column[0], jnp.nan), (max_steps + 1 - len(column), *column.shape[1:])

@@ -20,14 +20,13 @@ from jaxopt_bp.fit.diagnosis import describe_error, locate_non_finite
 from jaxopt_bp.fit.job import Job, on_device
 from jaxopt_bp.fit.prediction import check_default_precision
 from jaxopt_bp.fit.progress_bar import progress_bar
-from jaxopt_bp.fit.quick import can_be_quick, quick_run
+from jaxopt_bp.fit.quick import can_be_quick, is_at_its_best, is_quick, quick_run
 from jaxopt_bp.fit.result import FitResult, FitState, History, Status, with_notes
 from jaxopt_bp.fit.review import review
 from jaxopt_bp.fit.run import Run, blank_run, first_run, history_entry, nudged, resumed_run, start
 from jaxopt_bp.fit.steps import with_optimizer
 from jaxopt_bp.fit.stopping import RUNNING, TO_BE_CHECKED
 from jaxopt_bp.objectives.restricted import Restricted, SetAside
-from jaxopt_bp.optimizers.quick_steps import MOST_STEPS
 
 _SEGMENT_SECONDS = 0.25
 _MOST_STEPS = 2**15
@@ -126,21 +125,25 @@ class _Fit:
         # The types of sharded arrays are known only once they have been computed.
         self._is_one_program = max_steps > 0 and not is_spread((state, job))
 
-        is_resumed = _host(state.step) > 0
-        if (
-            is_unwatched
-            and self._is_one_program
-            and not is_resumed
-            and can_be_quick(job, optimizer, state)
-        ):
-            run, history = quick_run(job, state, min(max_steps, MOST_STEPS))
-            length = _host(run.steps) + 1
-            if _host(run.status) == RUNNING:
-                self._job = on_device(job)._replace(is_handed_on=True)
-            self._run, self._pieces = run, [jax.tree.map(lambda x: np.asarray(x)[:length], history)]
+        is_resumed, self._is_quick = _host(state.step) > 0, False
+        if self._is_one_program and can_be_quick(job, optimizer, state):
+            is_handed_on = is_resumed and not is_quick(state)
+            self._is_quick = not is_resumed or (not is_handed_on and is_at_its_best(state))
+            job = self._job = job._replace(is_handed_on=is_handed_on or self._is_quick)
+        if self._is_quick:
+            self._run, history = self._quickly(state, 0, max_steps if is_unwatched else 0)
+            self._pieces = [_first_entries(history, self.steps + 1)]
+            self._leave_quick_steps()
         else:
             self._job = on_device(job)
             self._start(state, is_resumed)
+
+    def _quickly(self, state: FitState, taken: int, count: int) -> tuple[Run, History]:
+        return quick_run(self._job, state, np.int32(taken), np.int32(count))
+
+    def _leave_quick_steps(self) -> None:
+        if _host(self._run.status) == RUNNING and not is_quick(self._run.state):
+            self._job, self._is_quick = on_device(self._job), False
 
     def _start(self, state: FitState, is_resumed: bool) -> None:
         job = self._job
@@ -206,15 +209,21 @@ class _Fit:
 
     def _segment(self, count: int) -> np.ndarray:
         began = time.perf_counter()
-        run, history = self._call(self._run, count)
+        if self._is_quick:
+            run, history = self._quickly(self._run.state, self.steps, count)
+            history = jax.tree.map(lambda column: np.asarray(column)[1:], history)
+        else:
+            run, history = self._call(self._run, count)
         taken = _host(run.steps) - self.steps
         if self._needs_repairs(run):
             self._job, self._stepping = self._job.with_repairs(), None
             return np.zeros(0)
         self._length = _next_length(self._length, taken, time.perf_counter() - began)
-        piece = jax.tree.map(lambda column: np.asarray(column)[:taken].copy(), history)
+        piece = _first_entries(history, taken)
         # One statement, so that Ctrl-C cannot part a run from its history.
         self._run, self._pieces = run, [*self._pieces, piece]
+        if self._is_quick:
+            self._leave_quick_steps()
         return piece.loss
 
     def _review(self) -> None:
@@ -289,6 +298,10 @@ class _Fit:
         ending, (history, state) = (run.steps, status, run.at_minimum), unpacked((history, state))
         result = FitResult(params, run.best_loss, *ending, history, state, run.without_effect)
         return with_notes(result, cause=cause, error=self.error)
+
+
+def _first_entries(history: History, count: int) -> History:
+    return jax.tree.map(lambda column: np.asarray(column)[:count].copy(), history)
 
 
 def _next_length(length: int, taken: int, seconds: float) -> int:

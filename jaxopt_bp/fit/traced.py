@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt_bp._batching import in_blocks, rarely
 from jaxopt_bp._compile import Mixed
@@ -21,7 +22,6 @@ from jaxopt_bp.fit.run import Run, history_entry, start
 from jaxopt_bp.fit.steps import with_optimizer
 from jaxopt_bp.fit.stopping import RUNNING
 from jaxopt_bp.objectives.restricted import SetAside
-from jaxopt_bp.optimizers.quick_steps import MOST_STEPS
 
 _LARGEST_HISTORY = 10**9
 _FEW_PARAMETERS = 12
@@ -51,7 +51,7 @@ def fit_traced(
         return loop.with_room(history, run.steps, max_steps)
 
     def quickly() -> tuple[Run, History, FitState]:
-        run, history = quick_run(job, state, min(max_steps, MOST_STEPS))
+        run, history = quick_run(job, state, np.int32(0), np.int32(max_steps))
         begun = run, with_room(run, history)
         rest = lambda: finish(job._replace(is_handed_on=True), *begun)
         is_open = (run.status == RUNNING) & (run.steps < max_steps)

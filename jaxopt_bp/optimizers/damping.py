@@ -163,7 +163,7 @@ def cautious_share(loss: jax.Array, reach: jax.Array) -> jax.Array:
 
 
 def after_success(
-    schedule: str, factor: Any, ratio: jax.Array, is_easy: jax.Array, was_halved: jax.Array
+    schedule: str, factor: Any, ratio: jax.Array, is_easy: jax.Array, was_halved: Any
 ) -> Any:
     """The multiplier for an accepted step that gained `ratio` times what was predicted."""
     if schedule == "marquardt":

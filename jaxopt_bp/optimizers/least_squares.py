@@ -115,7 +115,8 @@ def read_regularization(model: LinearModel, updates: PyTree, grad: PyTree) -> Re
     found = _added_terms(model, updates, grad)
     if model.room is None:
         return found
-    free = ~is_blocked(*model.room, 0, -found.gradient(model))
+    low, high = model.room
+    free = ~is_blocked(low, high, 0, -found.gradient(model))
     return found._replace(free=found.masked(free))
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp._batching import any_in_batch, shortcut
+from jaxopt_bp._batching import shortcut
 from jaxopt_bp._checks import check_choice, check_count, check_range
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._report import Report, Restart, StepInfo
@@ -22,8 +22,6 @@ from jaxopt_bp.curvature import (
     solver_options,
 )
 from jaxopt_bp.curvature.normal import is_small_formula
-from jaxopt_bp.curvature.plan import Plan
-from jaxopt_bp.curvature.problem import Problem
 from jaxopt_bp.curvature.sharding import place_like
 from jaxopt_bp.linesearch.vectors import zeros_like
 from jaxopt_bp.objectives.restricted import find_objective
@@ -75,6 +73,11 @@ class LevenbergMarquardtState(NamedTuple):
     def precise(self) -> jax.Array:
         """Whether the precise factorization is on."""
         return self.solver.precise
+
+    @property
+    def is_quick(self) -> jax.Array:
+        """For a small formula, whether the quick steps still go on."""
+        return self.solver.inexact & (self.scaling.stage == rules.FIRST_ATTEMPT)
 
     def report(self) -> Report:
         stage, info = self.scaling.stage, self.info
@@ -139,6 +142,7 @@ def levenberg_marquardt(
     rounding of the loss, nearly undamped steps are tried, and if those gain nothing either
     `state.info.stalled` is True. On a large problem the first steps are inexact, and on long data
     JᵀJ comes from a sample of the rows; the gradient and that last test always take them all.
+    A small formula starts with quick steps, on the normal equations and without corrections.
 
     `update` needs `params` and `value_fn`, an objective from `squared_error`, `robust_error` or
     `cross_entropy`, with its `data` and `args`. It takes `bounds` as `fit` does. Under
@@ -252,58 +256,9 @@ def _rule(
     is_default &= initial_damping is None and how["solver"] == "auto" and not call.hints.drawn
     objective = find_objective("levenberg_marquardt", call.value_fn)[0]
     if is_default and not call.hints.is_handed_on and is_small_formula(objective, params):
-        how["around"] = _quick_or
+        how["around"] = quick_steps.quick_or_full
     updates, state = on_linear_model("levenberg_marquardt", step, params, call, operands, **how)
     return updates, placed(state, params)
-
-
-def _quick_or(
-    full_step: Callable,
-    problem: Problem,
-    plan: Plan,
-    updates: PyTree,
-    grad: PyTree,
-    state: LevenbergMarquardtState,
-    settings: Settings,
-) -> tuple[PyTree, LevenbergMarquardtState]:
-    """A quick step, unless the fit is past those or an earlier link has changed the gradient."""
-    is_quick = state.solver.inexact & (state.scaling.stage == rules.FIRST_ATTEMPT)
-    is_quick &= settings.corrects & settings.wanted & (state.count < quick_steps.MOST_STEPS)
-    if updates is not None and grad is not None:
-        is_quick &= jnp.all(problem.flatten(updates) == problem.flatten(grad))
-    found = quick_steps.descend(problem, plan, state, 1, wanted=is_quick)
-    state = optax.tree.where(is_quick, after_descent(problem, state, found), state)
-    is_needed, quick = found.steps == 0, (state.last_step, state)
-
-    def in_full() -> tuple[PyTree, LevenbergMarquardtState]:
-        before = state._replace(solver=state.solver._replace(inexact=jnp.array(False)))
-        wanted = settings._replace(wanted=settings.wanted & is_needed)
-        return optax.tree.where(is_needed, full_step(updates, grad, before, wanted), quick)
-
-    return jax.lax.cond(any_in_batch(is_needed & settings.wanted), in_full, lambda: quick)
-
-
-def after_descent(
-    problem: Problem, state: LevenbergMarquardtState, found: quick_steps.Descent
-) -> LevenbergMarquardtState:
-    """The state after quick steps. The solver's is `inexact` for as long as they go on."""
-    layout, has_stepped = problem.layout, found.steps > 0
-    info = state.info._replace(
-        loss=found.loss,
-        accepted=jnp.any(found.step != 0),
-        attempts=found.attempts,
-        stalled=found.has_converged,
-        at_minimum=found.has_converged,
-    )
-    columns = jnp.where(has_stepped, layout.to_leaf_order(found.columns), state.scaling.columns)
-    return state._replace(
-        count=state.count + found.steps,
-        damping=found.damping,
-        last_step=problem.tree_of(layout.unflatten(found.step)),
-        scaling=state.scaling._replace(columns=columns),
-        solver=state.solver._replace(inexact=~found.hands_on),
-        info=info,
-    )
 
 
 class _Search(NamedTuple):

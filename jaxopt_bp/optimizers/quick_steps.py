@@ -5,6 +5,7 @@ There are no corrections and no precise factor. At the first sign that it needs 
 on with the full method for good.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxopt_bp._batching import in_blocks
+from jaxopt_bp._batching import any_in_batch, in_blocks
 from jaxopt_bp._bounds import Box
-from jaxopt_bp._trees import reduce_together, rounding_unit
+from jaxopt_bp._trees import PyTree, reduce_together, rounding_unit
 from jaxopt_bp.curvature.normal import NormalEquations, diagonal_of, solve_normal
 from jaxopt_bp.curvature.plan import Plan
 from jaxopt_bp.curvature.problem import Problem
@@ -109,8 +110,54 @@ class _Signs(NamedTuple):
     predicted: jax.Array
 
 
+def quick_or_full(
+    full_step: Callable,
+    problem: Problem,
+    plan: Plan,
+    updates: PyTree,
+    grad: PyTree,
+    state: Any,
+    settings: Any,
+) -> tuple[PyTree, Any]:
+    """A quick step, unless the fit is past those or an earlier link has changed the gradient."""
+    is_quick = state.is_quick & settings.corrects & settings.wanted
+    if updates is not None and grad is not None:
+        is_quick &= jnp.all(problem.flatten(updates) == problem.flatten(grad))
+    found = descend(problem, plan, state, 1, wanted=is_quick)
+    state = optax.tree.where(is_quick, after_descent(problem, state, found), state)
+    is_needed, quick = found.steps == 0, (state.last_step, state)
+
+    def in_full() -> tuple[PyTree, Any]:
+        before = state._replace(solver=state.solver._replace(inexact=jnp.array(False)))
+        wanted = settings._replace(wanted=settings.wanted & is_needed)
+        return optax.tree.where(is_needed, full_step(updates, grad, before, wanted), quick)
+
+    return jax.lax.cond(any_in_batch(is_needed & settings.wanted), in_full, lambda: quick)
+
+
+def after_descent(problem: Problem, state: Any, found: Descent) -> Any:
+    """The state after quick steps. The solver's is `inexact` for as long as they go on."""
+    layout, has_stepped = problem.layout, found.steps > 0
+    info = state.info._replace(
+        loss=found.loss,
+        accepted=jnp.any(found.step != 0),
+        attempts=found.attempts,
+        stalled=found.has_converged,
+        at_minimum=found.has_converged,
+    )
+    columns = jnp.where(has_stepped, layout.to_leaf_order(found.columns), state.scaling.columns)
+    return state._replace(
+        count=state.count + found.steps,
+        damping=found.damping,
+        last_step=problem.tree_of(layout.unflatten(found.step)),
+        scaling=state.scaling._replace(columns=columns),
+        solver=state.solver._replace(inexact=~found.hands_on),
+        info=info,
+    )
+
+
 def descend(
-    problem: Problem, plan: Plan, state: Any, max_steps: int, target: Any = None, wanted: Any = True
+    problem: Problem, plan: Plan, state: Any, max_steps: Any, target: Any = None, wanted: Any = True
 ) -> Descent:
     """Takes up to `max_steps` from a `LevenbergMarquardtState`, or until the loss is at `target`.
 
@@ -119,20 +166,20 @@ def descend(
     layout, equations = problem.layout, NormalEquations(problem, plan)
     point, start = layout.flatten(layout.leaves), jnp.abs(problem.flatten(state.scaling.start))
     rule = _Rule(equations, problem.vector_box(), start, state.count, max_steps, target)
-    zero, vector = np.zeros((), point.dtype), np.zeros(point.shape, point.dtype)
+    zero, vector = jnp.zeros((), point.dtype), jnp.zeros_like(point)
     first = Descent(
         point=point,
         step=vector,
         loss=zero,
         damping=state.damping,
         columns=layout.from_leaf_order(state.scaling.columns),
-        steps=np.int32(0),
-        attempts=np.int32(0),
-        history=np.zeros((2, min(max_steps, MOST_STEPS) + 1), point.dtype),
+        steps=jnp.int32(0),
+        attempts=jnp.int32(0),
+        history=jnp.zeros((2, MOST_STEPS + 1), point.dtype),
         outcome=jnp.where(wanted, np.int32(_GOES_ON), np.int32(_HANDS_ON)),
     )
-    matrix = np.zeros((len(point) + 1,) * 2, point.dtype)
-    attempt = _Attempt(matrix, vector, zero, zero, np.False_, zero, np.int32(-1))
+    matrix = jnp.zeros((len(point) + 1,) * 2, point.dtype)
+    attempt = _Attempt(matrix, vector, zero, zero, jnp.array(False), zero, jnp.int32(-1))
     goes_on = lambda carry: carry[0].outcome == _GOES_ON
     loop = lambda: jax.lax.while_loop(goes_on, lambda carry: rule.next(*carry), (first, attempt))[0]
     # Under `vmap`, a slow fit holds up only those that share the cache with it.
@@ -147,7 +194,7 @@ class _Rule(NamedTuple):
     box: Box | None
     start: jax.Array
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
-    max_steps: int
+    max_steps: Any
     target: Any
 
     def next(self, last: Descent, tried: _Attempt) -> tuple[Descent, _Attempt]:
@@ -156,6 +203,7 @@ class _Rule(NamedTuple):
         now, step, signs = self._propose(now, matrix)
         attempt, converged, is_sound = self._test(now, signs, tried, rejections)
 
+        converged &= last.steps < self.max_steps
         counts = (moved & ~is_first) | converged
         steps = last.steps + counts
         hands_on = ~is_sound | (rejections > MOST_REJECTIONS) | (self.count + steps >= MOST_STEPS)

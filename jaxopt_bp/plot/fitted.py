@@ -62,27 +62,31 @@ def fitted_curve(
     grid = np.linspace(x.min(), x.max(), _GRID_POINTS)
     (curve, errors), fitted = predict(grid), predict(x)[0]
 
-    ax = _style.axes_or_new(ax)
-    below = ax.child_axes[0] if ax.child_axes else ax.inset_axes((0, -0.36, 1, 0.32), sharex=ax)
-    style = _style.run_style(len(ax.containers))
+    above = _style.axes_or_new(ax)
+    below = (
+        above.child_axes[0]
+        if above.child_axes
+        else above.inset_axes((0, -0.36, 1, 0.32), sharex=above)
+    )
+    style = _style.run_style(len(above.containers))
     points = {"fmt": style["marker"], "color": style["color"], "markersize": 3, "elinewidth": 0.8}
-    ax.errorbar(x, y, sigma, **points)
+    above.errorbar(x, y, sigma, **points)
     below.errorbar(x, y - fitted, sigma, **points)
-    ax.plot(grid, curve, color=style["color"], linewidth=style["linewidth"])
+    above.plot(grid, curve, color=style["color"], linewidth=style["linewidth"])
     shading = {"color": style["color"], "alpha": 0.25, "linewidth": 0}
-    band = ax.fill_between(
+    band = above.fill_between(
         grid, curve - _BAND_WIDTH * errors, curve + _BAND_WIDTH * errors, **shading
     )
     below.fill_between(grid, -_BAND_WIDTH * errors, _BAND_WIDTH * errors, **shading)
-    if len(ax.containers) == 1:
+    if len(above.containers) == 1:
         _style.named(band, f"fit ± {_BAND_WIDTH} standard errors")
         below.axhline(0, color="0.4", linewidth=0.8)
-    ax.tick_params(labelbottom=False)
-    _style.label_axes(ax, "", labels[1])
+    above.tick_params(labelbottom=False)
+    _style.label_axes(above, "", labels[1])
     _style.label_axes(below, labels[0], "residual")
-    _style.legend(ax)
-    ax.figure.draw_without_rendering()  # A constrained layout needs two passes to fit an inset.
-    return ax
+    _style.legend(above)
+    above.figure.draw_without_rendering()  # A constrained layout needs two passes to fit an inset.
+    return above
 
 
 def _predict(found: Uncertainty, model: Any, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -68,7 +68,7 @@ def test_every_interface_takes_the_same_steps():
     data, optimizer = measure(50), bp.levenberg_marquardt()
     whole = bp.fit(LOSS, START, data)
     losses = whole.history.loss[: whole.num_steps + 1]
-    watched = bp.fit(LOSS, START, data, callback=lambda _: None)
+    watched = bp.fit(LOSS, START, data, record_params=True)
     assert_allclose(watched.history.loss[: watched.num_steps + 1], losses, rtol=1e-12)
     rest = bp.fit(LOSS, START, data, state=bp.fit(LOSS, START, data, max_steps=2).state)
     assert_allclose(rest.history.loss[: rest.num_steps + 1], losses[2:], rtol=1e-12)
@@ -78,6 +78,17 @@ def test_every_interface_takes_the_same_steps():
         params = optax.apply_updates(params, updates)
         assert_allclose(state.info.loss, expected, rtol=1e-12)
     assert state.info.at_minimum
+
+
+def test_a_callback_another_limit_and_a_continuation_compile_nothing(compilations):
+    data, seen = measure(50), []
+    whole = bp.fit(LOSS, START, data)
+    compilations.clear()
+    first = bp.fit(LOSS, START, data, max_steps=2, callback=seen.append, callback_every=1)
+    rest = bp.fit(LOSS, START, data, state=first.state)
+    assert [snapshot.step for snapshot in seen] == [1, 2] and not compilations
+    assert_array_equal(rest.params, whole.params)
+    assert rest.state.step == whole.num_steps
 
 
 def test_hard_fits_of_a_vmap_go_on_alone():
