@@ -20,6 +20,12 @@ def committed_leaf(tree: PyTree) -> jax.Array | None:
     return next((array for array in arrays if array.committed), None)
 
 
+def beside(tree: PyTree, others: PyTree) -> PyTree:
+    """`tree`, committed where the results of a program on it and `others` will be."""
+    placed = committed_leaf((tree, others))
+    return tree if placed is None else jax.device_put(tree, placed.sharding)
+
+
 def is_spread(tree: PyTree) -> bool:
     """Whether any array in `tree` lives on a mesh, or on several devices."""
     arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))

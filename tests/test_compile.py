@@ -260,14 +260,15 @@ def test_new_lambdas_and_arrays_are_traced_once_and_compile_nothing(optimizer, c
 
 
 @pytest.mark.parametrize("is_committed", [False, True])
-def test_a_default_fit_is_one_program_however_it_is_continued(is_committed, compilations):
+@pytest.mark.parametrize(("solver", "program"), [("auto", "quick_run"), ("dense", "run_segment")])
+def test_a_fit_is_one_program_however_it_is_continued(solver, program, is_committed, compilations):
     x = np.linspace(0, 1, 37 + is_committed)
     data = jax.device_put((x, 2 * np.exp(-x)), jax.devices()[0] if is_committed else None)
     loss = bp.squared_error(lambda p, row: p[0] * jnp.exp(-p[1] * row[0]) - row[1])
     compilations.clear()
-    begun = bp.fit(loss, np.array([1.0, 2]), data, max_steps=2)
-    result = bp.fit(loss, np.array([1.0, 2]), data, state=begun.state)
-    assert "CONVERGED" in repr(result) and compilations == ["jit(run_segment)"]
+    problem = loss, np.array([1.0, 2]), data, bp.levenberg_marquardt(solver=solver)
+    result = bp.fit(*problem, state=bp.fit(*problem, max_steps=2).state)
+    assert "CONVERGED" in repr(result) and compilations == [f"jit({program})"]
     np.testing.assert_allclose(result.params, [2, 1])
 
 

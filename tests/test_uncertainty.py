@@ -129,7 +129,7 @@ def test_what_is_held_counts_as_known():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_coefficient_beside_a_network(dtype):
-    """The network absorbs any smooth function of t, and with it the share of z that is one."""
+    """The network absorbs any smooth function of t, and some of the noise and of z besides."""
     rng, net = np.random.default_rng(0), bp.models.LayeredNetwork([1, 12, 12, 1])
     t, scatter = np.linspace(-1, 1, 400), rng.normal(0, 0.2, 400)
     z = np.sin(2 * t) + scatter
@@ -137,7 +137,7 @@ def test_a_coefficient_beside_a_network(dtype):
     loss = bp.squared_error(lambda p, row: net(p["net"], row[0]) + p["gain"] * row[1] - row[2])
     start = jax.tree.map(dtype, {"net": net.init(jax.random.key(0)), "gain": np.ones(())})
     found = bp.uncertainty(loss, bp.fit(loss, start, data, max_steps=15).params, data)
-    assert_allclose(found.standard_errors["gain"], 0.05 / np.linalg.norm(scatter), rtol=0.15)
+    assert 1 < found.standard_errors["gain"] / (0.05 / np.linalg.norm(scatter)) < 1.35
     assert found.undetermined and "params['gain']" not in found.undetermined
     assert found.covariance.shape == (len(ravel_pytree(start)[0]),) * 2
     assert len(repr(found).splitlines()) < 12

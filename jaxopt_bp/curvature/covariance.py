@@ -15,11 +15,13 @@ from jaxopt_bp.curvature.plan import make_plan, readable_size
 from jaxopt_bp.curvature.problem import Problem
 from jaxopt_bp.curvature.solvers import triangular
 from jaxopt_bp.curvature.solvers.primal import triangle_of
+from jaxopt_bp.curvature.structure.layout import Layout
 
 # The root of the shift in rounding units, by the bytes of the dtype.
 _RESOLUTION = {4: 60, 8: 10**4}
 # The most of a variance that may be due to the shift. The error left is the square of that share.
 _MOST_FROM_SHIFT = 0.2
+_FAINTEST_IN_NETWORKS = 1e-6
 _MATRIX_COPIES = 6
 
 
@@ -29,10 +31,12 @@ class Covariance(NamedTuple):
     Attributes:
       root: Its columns go leaf after leaf.
       scale: The standard error that each parameter would have alone; 0 if it is held.
+      resolution: √λ.
     """
 
     root: jax.Array
     scale: jax.Array
+    resolution: Any
 
     def errors(self, slopes: jax.Array | None = None) -> jax.Array:
         """Of the functions whose gradients are the rows of `slopes`, or else of the parameters."""
@@ -54,7 +58,7 @@ class Covariance(NamedTuple):
         return jnp.where(jnp.eye(len(sizes), dtype=bool), 1, matrix / sizes[:, None] / sizes[None])
 
     def _second(self, first: jax.Array) -> jax.Array:
-        return (_resolution(self.root.dtype) * first) @ self.root
+        return (self.resolution * first) @ self.root
 
 
 class Estimate(NamedTuple):
@@ -88,7 +92,8 @@ def estimate_covariance(problem: Problem, measured: Problem | None) -> Estimate:
     upper = jnp.where(free[None], upper, 0)
     norms = jnp.sqrt(jnp.sum(upper**2, 0) + decay)
     norms = jnp.where(norms > 0, norms, 1)
-    shift = jnp.sqrt(decay / norms / norms + _resolution(layout.dtype) ** 2)
+    resolution = _resolution(layout)
+    shift = jnp.sqrt(decay / norms / norms + resolution**2)
     factor = triangular.absorb(upper / norms[None], jnp.diag(shift))
     root = jnp.where(free[None], triangular.inverse_factor(factor.ravel()), 0)
 
@@ -98,7 +103,7 @@ def estimate_covariance(problem: Problem, measured: Problem | None) -> Estimate:
     )
     scale = jnp.where(free, 1 / norms / model.column_unit, 0)
     return Estimate(
-        Covariance(jax.vmap(layout.to_leaf_order)(root), layout.to_leaf_order(scale)),
+        Covariance(jax.vmap(layout.to_leaf_order)(root), layout.to_leaf_order(scale), resolution),
         misfit=(jnp.sqrt(own.data_loss) * own.residual_unit).astype(layout.dtype),
         effective=jnp.sum((own_upper @ root.T) ** 2),
         is_free=layout.to_leaf_order(free),
@@ -111,8 +116,10 @@ def _factored(problem: Problem) -> tuple[LinearModel, jax.Array]:
     return model, triangle_of(model, [jacobian.num_chunks for jacobian in model.jacobians])
 
 
-def _resolution(dtype: Any) -> float:
-    return _RESOLUTION[dtype.itemsize] * float(jnp.finfo(dtype).eps)
+def _resolution(layout: Layout) -> float:
+    """No fit moves a network along its faintest directions, so they use no degrees of freedom."""
+    eps = float(jnp.finfo(layout.dtype).eps)
+    return max(_RESOLUTION[layout.dtype.itemsize] * eps, _FAINTEST_IN_NETWORKS * layout.is_network)
 
 
 def _check_size(problem: Problem) -> None:

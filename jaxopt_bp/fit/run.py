@@ -10,7 +10,7 @@ import optax
 
 from jaxopt_bp._compile import filled_on_host, jit_arrays, output_types, retraced
 from jaxopt_bp._contract import Sealed
-from jaxopt_bp._placement import committed_leaf
+from jaxopt_bp._placement import beside
 from jaxopt_bp._report import read_on_host, read_report, reports_loss, scalars_on_host
 from jaxopt_bp._trees import PyTree, is_known, rounding_unit, working_dtype
 from jaxopt_bp.fit import states
@@ -93,8 +93,7 @@ def blank_run(job: Job, state: FitState) -> Run:
     types = output_types(first_run, job, state, np.zeros(2))
     zeros = lambda like: np.broadcast_to(np.zeros((), like.dtype), like.shape)
     run = jax.tree.map(zeros, types._replace(state=None))._replace(state=state)
-    placed = committed_leaf((state, job))
-    return run if placed is None else jax.device_put(run, placed.sharding)
+    return beside(run, job)
 
 
 @jit_arrays

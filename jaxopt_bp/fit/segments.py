@@ -12,7 +12,7 @@ import optax
 
 from jaxopt_bp._compile import Mixed
 from jaxopt_bp._packing import unpacked
-from jaxopt_bp._placement import is_spread
+from jaxopt_bp._placement import beside, is_spread
 from jaxopt_bp._report import read_on_host, reports_loss
 from jaxopt_bp._trees import PyTree, is_array
 from jaxopt_bp.fit import loop
@@ -131,7 +131,9 @@ class _Fit:
             self._is_quick = not is_resumed or (not is_handed_on and is_at_its_best(state))
             job = self._job = job._replace(is_handed_on=is_handed_on or self._is_quick)
         if self._is_quick:
-            self._run, history = self._quickly(state, 0, max_steps if is_unwatched else 0)
+            self._run, history = self._quickly(
+                beside(state, job), 0, max_steps if is_unwatched else 0
+            )
             self._pieces = [_first_entries(history, self.steps + 1)]
             self._leave_quick_steps()
         else:

@@ -38,6 +38,7 @@ from jaxopt_bp.optimizers.least_squares import (
     unmoved_info,
 )
 
+_CORRECTIONS, _MAX_ATTEMPTS = 14, 20
 # The share of the last step that the damping draws the next one towards.
 MOMENTUM = 0.5
 # How often a step is halved before the damping is raised.
@@ -106,6 +107,12 @@ class Settings(NamedTuple):
     wanted: Any = True
 
     @property
+    def is_default(self) -> Any:
+        """The quick steps would ignore any other settings."""
+        is_usual = (self.corrections == _CORRECTIONS) & (self.max_attempts == _MAX_ATTEMPTS)
+        return self.schedule == "gain_ratio" and is_usual
+
+    @property
     def corrects(self) -> Any:
         """A Python bool, unless `corrections` is traced."""
         return self.corrections > 0
@@ -116,8 +123,8 @@ def levenberg_marquardt(
     damping: str = "gain_ratio",
     initial_damping: Any = None,
     damping_factor: Any = 10.0,
-    corrections: Any = 14,
-    max_attempts: Any = 20,
+    corrections: Any = _CORRECTIONS,
+    max_attempts: Any = _MAX_ATTEMPTS,
     solver: str = "auto",
     memory_limit: float | None = None,
     hardware: str | None = None,
@@ -142,7 +149,7 @@ def levenberg_marquardt(
     rounding of the loss, nearly undamped steps are tried, and if those gain nothing either
     `state.info.stalled` is True. On a large problem the first steps are inexact, and on long data
     JᵀJ comes from a sample of the rows; the gradient and that last test always take them all.
-    A small formula starts with quick steps, on the normal equations and without corrections.
+    On default settings a small formula starts with quick steps, which have no corrections.
 
     `update` needs `params` and `value_fn`, an objective from `squared_error`, `robust_error` or
     `cross_entropy`, with its `data` and `args`. It takes `bounds` as `fit` does. Under
@@ -252,10 +259,10 @@ def _rule(
     if call.hints.minibatch:
         settings = settings._replace(schedule="minibatch", corrections=0)
     operands = updates, call.grad, state, settings
-    is_default = settings.schedule == "gain_ratio" and settings.corrects is not False
-    is_default &= initial_damping is None and how["solver"] == "auto" and not call.hints.drawn
+    is_default = settings.is_default is not False and how["solver"] == "auto"
+    is_default &= initial_damping is None and not (call.hints.drawn or call.hints.is_handed_on)
     objective = find_objective("levenberg_marquardt", call.value_fn)[0]
-    if is_default and not call.hints.is_handed_on and is_small_formula(objective, params):
+    if is_default and is_small_formula(objective, params):
         how["around"] = quick_steps.quick_or_full
     updates, state = on_linear_model("levenberg_marquardt", step, params, call, operands, **how)
     return updates, placed(state, params)

@@ -93,6 +93,7 @@ class _Signs(NamedTuple):
     """What a solve says of its point.
 
     Attributes:
+      first_damping: The μ to begin with here.
       last_digits: The loss that the parameters' last digits are worth.
       inflation: The most that the others inflate a parameter's variance; infinite if the quick
         steps should not go on.
@@ -102,6 +103,7 @@ class _Signs(NamedTuple):
       predicted: As in `_Attempt`.
     """
 
+    first_damping: jax.Array
     last_digits: jax.Array
     inflation: jax.Array
     stride: jax.Array
@@ -120,7 +122,7 @@ def quick_or_full(
     settings: Any,
 ) -> tuple[PyTree, Any]:
     """A quick step, unless the fit is past those or an earlier link has changed the gradient."""
-    is_quick = state.is_quick & settings.corrects & settings.wanted
+    is_quick = state.is_quick & settings.is_default & settings.wanted
     if updates is not None and grad is not None:
         is_quick &= jnp.all(problem.flatten(updates) == problem.flatten(grad))
     found = descend(problem, plan, state, 1, wanted=is_quick)
@@ -128,7 +130,8 @@ def quick_or_full(
     is_needed, quick = found.steps == 0, (state.last_step, state)
 
     def in_full() -> tuple[PyTree, Any]:
-        before = state._replace(solver=state.solver._replace(inexact=jnp.array(False)))
+        inexact = state.solver.inexact & (is_quick | ~state.is_quick)
+        before = state._replace(solver=state.solver._replace(inexact=inexact))
         wanted = settings._replace(wanted=settings.wanted & is_needed)
         return optax.tree.where(is_needed, full_step(updates, grad, before, wanted), quick)
 
@@ -146,7 +149,7 @@ def after_descent(problem: Problem, state: Any, found: Descent) -> Any:
         at_minimum=found.has_converged,
     )
     columns = jnp.where(has_stepped, layout.to_leaf_order(found.columns), state.scaling.columns)
-    return state._replace(
+    after = state._replace(
         count=state.count + found.steps,
         damping=found.damping,
         last_step=problem.tree_of(layout.unflatten(found.step)),
@@ -154,6 +157,8 @@ def after_descent(problem: Problem, state: Any, found: Descent) -> Any:
         solver=state.solver._replace(inexact=~found.hands_on),
         info=info,
     )
+    # A batch with a NaN must leave no trace.
+    return optax.tree.where(jnp.isfinite(found.loss), after, state)
 
 
 def descend(
@@ -203,7 +208,6 @@ class _Rule(NamedTuple):
         now, step, signs = self._propose(now, matrix)
         attempt, converged, is_sound = self._test(now, signs, tried, rejections)
 
-        converged &= last.steps < self.max_steps
         counts = (moved & ~is_first) | converged
         steps = last.steps + counts
         hands_on = ~is_sound | (rejections > MOST_REJECTIONS) | (self.count + steps >= MOST_STEPS)
@@ -211,11 +215,13 @@ class _Rule(NamedTuple):
         outcome = jnp.where(hands_on, _HANDS_ON, jnp.where(pauses, _PAUSES, _GOES_ON))
         places = np.arange(last.history.shape[1], dtype=np.int32)[None]
         is_written = ((places == steps) & counts) | ((places == 0) & is_first)
-        entry = jnp.stack([now.loss, now.damping])[:, None]
+        # The full method begins with a cautious damping, which it chooses itself at the start.
+        anew = jnp.where(self.count + steps > 0, signs.first_damping, 0)
+        damping = jnp.where(hands_on & ~converged, anew, now.damping)
+        entry = jnp.stack([now.loss, jnp.where(counts, damping, last.damping)])[:, None]
         now = now._replace(
             step=jnp.where(counts, jnp.where(moved, tried.step, 0), last.step),
-            # The full method chooses its own first damping.
-            damping=jnp.where(hands_on & ~converged, 0, now.damping),
+            damping=damping,
             steps=steps,
             attempts=jnp.where(counts, tried.rejections + 1, last.attempts),
             history=jnp.where(is_written, entry, last.history),
@@ -241,14 +247,16 @@ class _Rule(NamedTuple):
         return last._replace(point=point, loss=loss, damping=damping), matrix, moved
 
     def _propose(self, now: Descent, matrix: jax.Array) -> tuple[Descent, jax.Array, _Signs]:
-        """Solves with the scales of the full method's first attempt."""
+        """The next step, and what solving for it showed."""
         point, diagonal, gradient = now.point, diagonal_of(matrix), matrix[-1, :-1]
         columns = jnp.maximum(now.columns, jnp.sqrt(diagonal))
         sizes, eps = jnp.maximum(jnp.abs(point), self.start), rounding_unit(point)
         (reach,), (effect,) = reduce_together([columns * sizes], [diagonal * point**2])
         first = rules.cautious_share(now.loss, reach**2)
         damping = jnp.where(now.damping > 0, jnp.maximum(now.damping, eps**2), first)
-        shift = damping * rules.relative_scales(columns, sizes, reach) ** 2
+        # A start of zero is no guess at a size, and to damp it as a small one costs several steps.
+        scales = jnp.where(self.start > 0, rules.relative_scales(columns, sizes, reach), columns)
+        shift = damping * scales**2
 
         free = None if self.box is None else self.box.is_free(point, gradient)
         masked = lambda x: x if free is None else jnp.where(free, x, 0)
@@ -265,7 +273,7 @@ class _Rule(NamedTuple):
             [inflations, jnp.where(step == 0, 0, jnp.abs(step) / sizes)],
             [masked(shift * inverse), -gradient * step, inside * (curved - 2 * gradient)],
         )
-        signs = _Signs(eps**2 * effect, *maxima, *sums)
+        signs = _Signs(first, eps**2 * effect, *maxima, *sums)
         return now._replace(damping=damping, columns=columns), inside, signs
 
     def _test(
@@ -283,7 +291,6 @@ class _Rule(NamedTuple):
         # A parameter that has lost its effect promises little too, but only by a long step.
         is_undamped, is_short = signs.hidden < _LITTLE_HIDDEN, signs.stride < 1 / 2
         is_level = is_undamped & is_short & (signs.promise <= rounding)
-        has_digits = (tried.slack > 0) | (signs.stride < eps**0.75)
         has_failed = (rejections > 0) & is_undamped & ((is_short & is_slight) | is_exact)
         attempt = tried._replace(
             predicted=signs.predicted,
@@ -292,7 +299,7 @@ class _Rule(NamedTuple):
             slack=jnp.where(is_level, 4 * rounding, 0),
             rejections=rejections,
         )
-        return attempt, is_sound & ((is_level & has_digits) | has_failed), is_sound
+        return attempt, is_sound & ((is_level & (tried.slack > 0)) | has_failed), is_sound
 
 
 def _least(like: jax.Array) -> float:

@@ -92,8 +92,9 @@ def test_the_summary_reads_well_as_text_and_html():
         "status      MAX_STEPS: out of steps; continue with state=result.state",
         "steps       3",
         f"loss        {last:.6g}, from {first:.6g}",
+        "params      [{:.6g}, {:.6g}, {:.6g}]".format(*result.params),
     ]
-    assert result._repr_html_().count("<tr>") == 3
+    assert result._repr_html_().count("<tr>") == 4
     assert repr(pickle.loads(pickle.dumps(result))) == repr(result)
     assert "at a minimum" in repr(bp.fit(LOSS, START, EXACT))
     assert "at the start, the loss is NaN" in repr(bp.fit(LOSS, START, spoiled(np.nan)))

@@ -82,7 +82,7 @@ def test_a_captured_variable_that_has_changed_is_used():
         ({"optimizer": "lm"}, "made by a call"),
         ({"params": np.arange(3)}, r"astype\(float\)"),
         ({"trainable": False}, "nothing to train"),
-        ({"trainable": np.array([True, False, True])}, "boolean per leaf"),
+        ({"trainable": np.array([True, False])}, "booleans of shape"),
         ({"trainable": {"a": True}}, "prefix"),
         ({"data": (T, T[1:])}, "same length"),
         ({"max_steps": 1e3}, "max_steps must be a Python integer"),

@@ -96,7 +96,7 @@ def test_hard_fits_of_a_vmap_go_on_alone():
     starts = np.tile(START, (80, 1))
     starts[3, 3], starts[70, 0], starts[9, 1] = 1e-7, 1e-4, np.nan
     results = jax.vmap(lambda start: bp.fit(LOSS, start, (x, y), max_steps=60))(starts)
-    assert_array_equal(np.flatnonzero(~results.state.optimizer.solver.inexact), [3, 9, 70])
+    assert_array_equal(np.flatnonzero(~results.state.optimizer.solver.inexact), [3, 70])
     assert_array_equal(np.flatnonzero(~results.success), [9])
     assert_allclose(
         abs(np.delete(results.params, 9, 0)), np.tile(by_scipy(x, y), (79, 1)), rtol=1e-6

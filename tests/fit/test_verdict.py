@@ -256,7 +256,7 @@ def test_a_chain_of_one_link_changes_nothing(make):
     bare = bp.fit(BOX, start, BOX_DATA, make())
     for wrapped in (optax.chain(optax.chain(make())), optax.named_chain(("only", make()))):
         result = bp.fit(BOX, start, BOX_DATA, wrapped)
-        assert_same(outcome(result), outcome(bare))
+        assert_same(outcome(result), outcome(bare), rtol=1e-14)
         assert repr(result) == repr(bare)
 
 

@@ -232,9 +232,14 @@ def reverse_only_exp(x):
 reverse_only_exp.defvjp(lambda x: (reverse_only_exp(x),) * 2, lambda y, cotangent: (y * cotangent,))
 
 
-def test_a_loss_with_only_reverse_mode(row, expected):
-    loss = bp.squared_error(lambda p, e: p[0] * reverse_only_exp(-p[1] * e[0]) + p[2] - e[1])
-    path = descend(row.build(), loss, START, STEPS, repeat(DATA))
+def test_a_loss_with_only_reverse_mode(row):
+    def path_with(exp):
+        loss = bp.squared_error(lambda p, e: p[0] * exp(-p[1] * e[0]) + p[2] - e[1])
+        return descend(row.build(), loss, START, STEPS, repeat(DATA))
+
+    # The barrier keeps LM from its quick steps, which need forward mode.
+    expected = path_with(lambda x: jnp.exp(jax.lax.optimization_barrier(x)))
+    path = path_with(reverse_only_exp)
     assert_allclose(path.params, expected.params, rtol=1e-6)
 
 

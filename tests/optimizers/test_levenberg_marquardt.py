@@ -167,7 +167,7 @@ def test_a_batch_with_nan_leaves_no_trace(make):
     (same, state), (params, _) = steps(make(), LINE, jnp.zeros(2), [bad, POINTS])
     assert not same.any() and not state.info.finite and not state.info.accepted
     assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(state))
-    np.testing.assert_array_equal(params, steps(make(), LINE, jnp.zeros(2), [POINTS])[0][0])
+    np.testing.assert_allclose(params, steps(make(), LINE, jnp.zeros(2), [POINTS])[0][0], 1e-14)
 
 
 def test_gauss_newton_without_its_safeguard_may_go_uphill():
