@@ -5,8 +5,8 @@ is how far a solver's mean loss lies above the lowest that any reached.
 """
 
 import argparse
-import contextlib
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -118,10 +118,11 @@ def _nlsq(model: Model) -> Solve:
     import nlsq
 
     harness.use_dtype("float32")  # Its import has changed that.
+    logging.disable(logging.WARNING)  # It reports on every fit.
     fitter, function = nlsq.CurveFit(), lambda x, *p: model.function(jnp, x, *p)
 
     def solve(p: Any, x: Any, y: Any) -> Any:
-        with jax.enable_x64(True), contextlib.redirect_stdout(None):
+        with jax.enable_x64(True):
             return fitter.curve_fit(function, *map(np.float64, (x, y, p)), ftol=TOLERANCE).popt
 
     return solve

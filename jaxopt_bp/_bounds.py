@@ -125,12 +125,7 @@ def read_bounds(bounds: Any, params: PyTree, masks: Sequence[Any] | None = None)
     masks = [is_inexact_array(leaf) for _, leaf in entries] if masks is None else masks
     if bounds is None and not any(map(np.ndim, masks)):
         return None
-    bounds = (None, None) if bounds is None else bounds
-    if not isinstance(bounds, tuple | list | np.ndarray | jax.Array) or len(bounds) != 2:
-        raise ValueError(
-            "bounds must be a pair (lower, upper), each a number, None, or shaped like params, as "
-            f"in ([0, 0], [1, None]) or ({{'rate': 0}}, None), not {bounds!r}."
-        )
+    bounds = as_pair(bounds, sum(np.size(leaf) for _, leaf in entries))
     names = "The lower side of bounds", "The upper side of bounds"
     sides = (
         broadcast_prefix(name, as_prefix(side, params, is_partial=True), params)
@@ -148,14 +143,40 @@ def read_bounds(bounds: Any, params: PyTree, masks: Sequence[Any] | None = None)
     return Box(found, only_holds) if any(each is not None for each in found) else None
 
 
+def as_pair(bounds: Any, size: int) -> tuple[Any, Any]:
+    """The lower and the upper side, for parameters of `size` numbers."""
+    if bounds is None:
+        return None, None
+    if hasattr(bounds, "lb"):  # SciPy's `Bounds`.
+        return np.squeeze(bounds.lb), np.squeeze(bounds.ub)
+    is_pair = isinstance(bounds, tuple | list | np.ndarray | jax.Array) and len(bounds) == 2
+    # That is how `scipy.optimize.minimize` takes a pair for each parameter.
+    is_by_parameter = type(bounds) is list and size == 2 and set(map(type, bounds)) == {tuple}
+    if not is_pair or is_by_parameter:
+        raise ValueError(
+            "bounds must be a pair (lower, upper), each a number, None, or shaped like params, as "
+            f"in ([0, 0], [1, None]) or ({{'rate': 0}}, None), not {bounds!r}. For a list with a "
+            "pair for each parameter, pass tuple(zip(*pairs))."
+        )
+    return bounds[0], bounds[1]
+
+
 def as_prefix(given: Any, params: PyTree, *, is_partial: bool = False) -> PyTree:
-    """Lets a list stand for an array, and the reverse. A dict that `is_partial` may lack keys."""
+    """Lets a list stand for an array, and the reverse, and a dict for any node, such as a module.
+
+    A dict that `is_partial` may lack keys.
+    """
     again = lambda given, params: as_prefix(given, params, is_partial=is_partial)
     if isinstance(given, list | tuple) and is_array(params):
         return _Entries(given)
-    if isinstance(given, Mapping) and type(params) is dict:
-        given = (dict.fromkeys(params) if is_partial else {}) | dict(given)
-        return {key: again(value, params.get(key)) for key, value in given.items()}
+    if isinstance(given, Mapping) and not jax.tree_util.treedef_is_leaf(jax.tree.structure(params)):
+        entries, node = jax.tree.flatten_with_path(params, is_leaf=lambda x: x is not params)
+        children = {jax.tree_util.keystr(path, simple=True): child for path, child in entries}
+        named = {str(key): value for key, value in given.items()}
+        if is_partial and (unknown := [key for key in named if key not in children]):
+            raise ValueError(f"bounds names {unknown[0]!r}, where params has {list(children)}.")
+        if is_partial or named.keys() == children.keys():
+            return node.unflatten(again(named.get(key), child) for key, child in children.items())
     if type(params) in (list, tuple):
         is_flat = getattr(given, "ndim", 0) == 1 and not any(getattr(x, "ndim", 0) for x in params)
         if (is_flat or type(given) in (list, tuple)) and len(given) == len(params):

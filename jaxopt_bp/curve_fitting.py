@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 
-from jaxopt_bp._bounds import read_bounds
+from jaxopt_bp._bounds import as_pair, read_bounds
 from jaxopt_bp._checks import check_choice
 from jaxopt_bp._data import as_array, check_indexes
 from jaxopt_bp._jaxprs import is_tracing
 from jaxopt_bp._placement import default_device
-from jaxopt_bp.fit import FitResult, fit
+from jaxopt_bp.fit import FitResult, Status, fit
 from jaxopt_bp.objectives.criteria import ROBUST_KINDS
 from jaxopt_bp.objectives.losses import robust_error, squared_error
 from jaxopt_bp.objectives.objective import Objective
@@ -154,7 +154,6 @@ def curve_fit(
         raise TypeError(
             "curve_fit returns NumPy arrays. Under jit or vmap use fit and uncertainty."
         )
-    bounds = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
     with _widest_floats():
         names, start = _parameters(f, p0, bounds)
         data = x, y, root = _measurements(xdata, ydata, sigma, nan_policy)
@@ -167,7 +166,10 @@ def curve_fit(
         objective = _objective(f, loss, f_scale)
         result = fit(objective, start, data, bounds=bounds, max_steps=maxfev or max_nfev or 10_000)
         if not np.asarray(result.at_minimum):
-            raise RuntimeError(f"Optimal parameters not found: {_by_name(result.message, names)}")
+            reason = _by_name(result.message, names)
+            if np.asarray(result.status) == Status.MAX_STEPS:
+                reason = "out of steps; pass a p0 of the right sizes, or raise maxfev"
+            raise RuntimeError(f"Optimal parameters not found: {reason}")
         lacks_noise = y.size == len(start) and not absolute_sigma
         options = {"absolute": absolute_sigma or lacks_noise, "bounds": bounds}
         errors = uncertainty(objective, result.params, data, **options)
@@ -212,10 +214,15 @@ def _parameters(f: Callable, p0: Any, bounds: Any) -> tuple[list[str], np.ndarra
     """Their names and their start."""
     arguments = list(inspect.signature(f).parameters.values())[1:]
     names = [each.name for each in arguments if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    if isinstance(p0, Mapping) or np.iscomplexobj(p0):
+        raise ValueError(f"p0 is a list of real numbers, not {p0!r}. bp.fit takes any parameters.")
     if p0 is not None:
         start = np.atleast_1d(as_array(p0, "p0", is_column=False)).astype(float)
     elif names:
-        low, high = (np.broadcast_to(np.array(side, float), len(names)) for side in bounds)
+        sides = [np.array(side, float) for side in as_pair(bounds, len(names))]
+        if any(side.shape not in ((), (1,), (len(names),)) for side in sides):
+            raise ValueError(f"Each side of bounds is one number, or one for each of {names}.")
+        low, high = (np.broadcast_to(side, len(names)) for side in sides)
         with np.errstate(invalid="ignore"):  # SciPy's choice: the middle, or 1 inside a bound.
             choices = np.stack([(low + high) / 2, low + 1, high - 1, np.ones(len(names))])
         start = np.choose(np.argmax(np.isfinite(choices), 0), choices)
@@ -239,10 +246,13 @@ def _measurements(xdata: Any, ydata: Any, sigma: Any, nan_policy: str | None) ->
     if nan_policy == "omit":
         x, y, sigma = _without_nans(x, y, sigma)
     for path, array in jax.tree.leaves_with_path({"xdata": x, "ydata": y, "sigma": sigma}):
-        for index in np.argwhere(~np.isfinite(array))[:1].tolist():
-            name = path[0].key + jax.tree_util.keystr(path[1:])  # pyright: ignore
+        name = path[0].key + jax.tree_util.keystr(path[1:])  # pyright: ignore
+        # An infinite error gives its point no weight.
+        is_wrong = np.isnan(array) if array is sigma and array.ndim == 1 else ~np.isfinite(array)
+        for index in np.argwhere(is_wrong)[:1].tolist():
             advice = " To drop points with a NaN, pass nan_policy='omit'."
-            raise ValueError(f"{name}{index} is {array[*index]}.{advice * (nan_policy != 'omit')}")
+            advice *= bool(np.isnan(array[*index])) and array is not sigma
+            raise ValueError(f"{name}{index} is {array[*index]}.{advice}")
     if sigma is None or sigma.shape == y.shape:
         if sigma is not None and np.any(sigma <= 0):
             raise ValueError(f"sigma must be positive, but one is {sigma.min():g}.")

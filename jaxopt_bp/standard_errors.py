@@ -195,7 +195,11 @@ def uncertainty(
     if isinstance(params, FitResult):
         raise TypeError("uncertainty takes the fitted parameters: pass result.params.")
     objective, data, args = unbind(loss, data, args)
-    objective = find_objective("uncertainty", objective)[0]
+    if not isinstance(objective, Objective):
+        raise TypeError(
+            "uncertainty needs the residuals, which a plain function hides. Pass the objective "
+            "that bp.squared_error makes of them."
+        )
     chosen = _measured_groups(objective, measured)
     data = prepare_data(objective, first_draw(data, params, objective.has_groups), "data")
     args = as_traced(args)

@@ -36,6 +36,7 @@ def by_scipy(x, y, **options):
     [
         (Y, {}),
         (Y, {"sigma": 0.01 * (1 + T)}),
+        (Y, {"sigma": np.where(T < 1, np.inf, 0.1)}),
         (Y, {"sigma": 0.02, "absolute_sigma": True}),
         (Y, {"sigma": BANDED, "absolute_sigma": True}),
         (Y, {"bounds": ([0, 0, -1], 5), "method": "trf"}),
@@ -94,6 +95,16 @@ def test_infinite_variances_come_with_their_cause():
     assert np.isinf(pcov).all() and np.allclose(popt, [2, 1])
 
 
+def test_a_column_of_rounding_determines_nothing():
+    cancelling = lambda t, a, k, c, g: (g * decay(t, a, k, 0) + g * c) / g
+    with pytest.warns(RuntimeWarning, match=r"do not determine g\."):
+        found = bp.curve_fit(cancelling, T, Y)
+    assert_allclose(found.pcov[:3, :3], by_scipy(T, Y)[1], rtol=1e-5)
+    with pytest.warns(RuntimeWarning, match=r"do not determine rate\."):
+        bp.curve_fit(decay, T, np.full(30, 5.0))
+    assert np.isfinite(bp.curve_fit(decay, T, decay(T, 2, 0.7, 0, xp=np)).pcov).all()
+
+
 def test_a_fit_short_of_a_minimum_raises():
     with pytest.raises(RuntimeError, match="Optimal parameters not found"):
         bp.curve_fit(decay, T, Y, maxfev=1)
@@ -104,6 +115,8 @@ def test_a_fit_short_of_a_minimum_raises():
     [
         ({"ydata": GAPS}, r"ydata\[3\] is nan.*nan_policy='omit'"),
         ({"ydata": Y[:, None]}, r"returned shape \(30,\), but ydata has shape \(30, 1\)"),
+        ({"p0": [1j, 1, 1]}, "list of real numbers"),
+        ({"bounds": ([0, 0], 9)}, "one for each of"),
         ({"sigma": T}, "sigma must be positive"),
         ({"sigma": -BANDED}, "positive definite"),
         ({"sigma": T[1:]}, "sigma has shape"),

@@ -89,7 +89,10 @@ def estimate_covariance(problem: Problem, measured: Problem | None) -> Estimate:
     free = jnp.ones(layout.size, bool)
     if (box := problem.vector_box()) is not None:
         free = box.is_free(layout.flatten(layout.leaves), model.gradient + decay * model.point)
-    upper = jnp.where(free[None], upper, 0)
+    counts = (
+        free if layout.is_network else free & ~_is_rounding(model, jnp.linalg.norm(upper, axis=0))
+    )
+    upper = jnp.where(counts[None], upper, 0)
     norms = jnp.sqrt(jnp.sum(upper**2, 0) + decay)
     norms = jnp.where(norms > 0, norms, 1)
     resolution = _resolution(layout)
@@ -99,7 +102,7 @@ def estimate_covariance(problem: Problem, measured: Problem | None) -> Estimate:
 
     own, own_upper = (model, upper) if measured is None else _factored(measured)
     own_upper = jnp.where(
-        free[None], own_upper * (own.column_unit / model.column_unit / norms)[None], 0
+        counts[None], own_upper * (own.column_unit / model.column_unit / norms)[None], 0
     )
     scale = jnp.where(free, 1 / norms / model.column_unit, 0)
     return Estimate(
@@ -109,6 +112,34 @@ def estimate_covariance(problem: Problem, measured: Problem | None) -> Estimate:
         is_free=layout.to_leaf_order(free),
         is_finite=jnp.isfinite(model.loss) & jnp.all(jnp.isfinite(norms + jnp.sum(upper, 0))),
     )
+
+
+def _is_rounding(model: LinearModel, norms: jax.Array) -> jax.Array:
+    """Which columns of these `norms` are mere rounding, as that of a factor which cancels out.
+
+    Scaled to unit length they would look like any other. A parameter near zero has as little effect
+    at its own size, but a longer step changes the residuals as its column says.
+    """
+    effects = norms * jnp.abs(model.point)
+    least = _resolution(model.layout) * (jnp.max(effects) + jnp.sqrt(model.loss)).astype(
+        norms.dtype
+    )
+    lengths = 4 * least / jnp.where(norms > 0, norms, 1)
+    if model.room is not None:
+        lengths = jnp.where(model.room[1] >= -model.room[0], lengths, -lengths)
+
+    def try_next(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        is_doubtful, is_rounding = carry
+        is_moved = (jnp.arange(len(norms)) == jnp.argmax(is_doubtful)) & is_doubtful
+        pairs = zip(
+            model.evaluate(jnp.where(is_moved, lengths, 0))[1], model.residuals, strict=True
+        )
+        change = jnp.sqrt(model.devices.total(jnp.sum((new - old) ** 2) for new, old in pairs))
+        return is_doubtful & ~is_moved, is_rounding | (is_moved & ~(change > least))
+
+    is_faint = (norms > 0) & (effects < least)
+    start = is_faint, jnp.zeros_like(is_faint)
+    return jax.lax.while_loop(lambda carry: jnp.any(carry[0]), try_next, start)[1]
 
 
 def _factored(problem: Problem) -> tuple[LinearModel, jax.Array]:

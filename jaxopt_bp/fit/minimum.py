@@ -35,6 +35,8 @@ _SHORT_STEP = 1 / 64
 _SURE_SIZE = 10
 # A parameter has run far if it has grown or shrunk by this factor.
 _FAR = 30
+# Ranks are fractional, and a direction is lost once this share of it is.
+_RANK_LOST = 0.25
 
 _NEWTON_FRACTIONS = 4.0 ** np.arange(2, -8, -1)
 _SLOPE_FRACTIONS = 16.0 ** np.arange(-1, -7, -1)
@@ -321,7 +323,8 @@ def _follow_valley(
     """
     point, origin = place.point, jnp.where(start != 0, start, place.point)
     is_held = jnp.arange(len(point)) == jnp.argmax(jnp.where(found.in_valley, effect, -1))
-    elsewhere = [point[None], _scattered_around(origin, 1), _scattered_around(point, 3)]
+    elsewhere = [point[None], origin[None], _scattered_around(origin, 1)]
+    elsewhere += [_scattered_around(point, decades) for decades in (3, 6, 9)]
     num_ranked = sum(map(len, elsewhere))
     # One loop serves the ranks and both walks, so that the solve compiles once.
     origins = jnp.concatenate([*elsewhere, jnp.tile(point, (_WALK.size, 1))])
@@ -341,8 +344,10 @@ def _follow_valley(
     sure = _SURE * place.tolerance
     is_lower = is_valley & is_walk & (losses < place.loss - sure)
     growth = jnp.abs(point / origin)
-    has_run = found.in_valley & ((growth > _FAR) | (growth < 1 / _FAR))
-    lost = has_run & jnp.any(models.rank[:num_ranked] > models.rank[0] + 0.5)
+    is_far = (growth > _FAR) | (growth < 1 / _FAR)
+    # From a start of zero no distance is far, so there the other parameters must tell.
+    has_run = found.in_valley & (is_far | ((start == 0) & jnp.any(is_far)))
+    lost = has_run & jnp.any(models.rank[:num_ranked] > models.rank[0] + _RANK_LOST)
     promise = models.promise[0]
     return found.having_tried(points, jnp.where(is_lower, losses, jnp.inf))._replace(
         falls=found.falls | jnp.any(is_lower),

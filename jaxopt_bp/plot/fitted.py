@@ -53,10 +53,10 @@ def fitted_curve(
         predict = lambda x: _predict(found, model, x)
     else:
         raise TypeError("fitted_curve takes a result of curve_fit, or (uncertainty, model, x, y).")
-    if np.ndim(x) != 1 or np.shape(y) != np.shape(x):
+    if np.ndim(x) != 1 or np.shape(y) != np.shape(x) or np.iscomplexobj(y):
         raise ValueError(
-            f"fitted_curve draws one y for each number x, but they have shapes {np.shape(x)} and "
-            f"{np.shape(y)}."
+            "fitted_curve draws a real y for each number x, but they have shapes "
+            f"{np.shape(x)} and {np.shape(y)}."
         )
     x, y = np.asarray(x, float), np.asarray(y, float)
     grid = np.linspace(x.min(), x.max(), _GRID_POINTS)

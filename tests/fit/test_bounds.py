@@ -2,11 +2,13 @@
 
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -184,6 +186,26 @@ def test_bounds_as_users_write_them():
         assert_allclose(np.sort(np.ravel(found)), [0, best_size(0)], rtol=1e-9)
 
 
+class Decay(eqx.Module):
+    size: jax.Array
+    offset: jax.Array
+
+
+class NnxDecay(nnx.Module):
+    def __init__(self, size, offset):
+        self.size, self.offset = nnx.Param(size), nnx.Param(offset)
+
+
+@pytest.mark.parametrize("module", [Decay, NnxDecay])
+def test_a_dict_names_the_attributes_of_a_module(module):
+    residual = lambda p, row: p.size[...] * jnp.exp(-0.7 * row[0]) + p.offset[...] - row[1]
+    problem = bp.squared_error(residual), module(*jnp.asarray(START)), DATA
+    found = bp.fit(*problem, bounds=({"offset": 0}, None)).params
+    assert_allclose([found.size[...], found.offset[...]], [best_size(0), 0], rtol=1e-9)
+    with pytest.raises(ValueError, match="names 'offest', where params has"):
+        bp.fit(*problem, bounds=({"offest": 0}, None))
+
+
 def test_many_scalar_leaves_keep_their_own_bounds():
     start = {f"p{i:02}": jnp.array(0.0) for i in range(40)}
     loss = bp.squared_error(lambda p: jnp.stack(list(p.values())) - 1)
@@ -205,6 +227,7 @@ def test_a_continued_fit_takes_new_bounds():
         ((np.nan, None), "For none, write None"),
         (([0, 0, 0], None), r"broadcast to its shape \(2,\)"),
         ([(0, 1)] * 3, r"a pair \(lower, upper\)"),
+        ([(0, 2), (0, 5)], r"tuple\(zip\(\*pairs\)\)"),
         (({"rate": 0}, None), "The lower side of bounds"),
     ],
 )

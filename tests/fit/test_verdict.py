@@ -290,3 +290,19 @@ def test_a_network_whose_first_layer_is_saturated_has_not_converged(is_plain, x3
     for seed in range(3):
         result = bp.fit(loss, net.init(jax.random.key(seed)), (x + 1000, y))
         assert result.loss == pytest.approx(y.var(), rel=1e-3) and not result.success
+
+
+@pytest.mark.parametrize("offset", [1e3, 1e5])
+def test_a_decay_that_has_become_a_line_is_no_success(offset, x32):
+    data, optimizer = (2.5 * T, NOISY[1] + offset), bp.levenberg_marquardt(solver="dense")
+    result = bp.fit(LOSS, np.array([1.0, 0, 0]), data, optimizer)
+    assert result.loss < 0.1 or not result.success
+
+
+@pytest.mark.parametrize("centre", [1, 1e4])
+def test_a_peak_that_has_run_off_is_no_success(centre, x32):
+    t, noise = np.linspace(0, 10, 50), np.random.default_rng(0).normal(0, 0.03, 50)
+    loss = bp.squared_error(lambda p, row: p[0] / (1 + ((row[0] - p[1]) / p[2]) ** 2) - row[1])
+    data = np.float32(t + 1e4), np.float32(3 / (1 + (t - 5) ** 2) + noise)
+    result = bp.fit(loss, np.array([1.0, centre, 1]), data)
+    assert result.loss < 0.1 or not result.success
