@@ -21,6 +21,8 @@ from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.term import Term
 
 MOST_PARAMETERS, _MOST_GROUPS = 16, 8
+# From so many residuals on, it pays to compute what the columns of J share only once.
+_LEAST_SHARED = 4096
 
 
 class Solution(NamedTuple):
@@ -97,10 +99,11 @@ class NormalEquations:
             residuals, losses = term.map(one, rows, len(fresh), -1)
             return jnp.where(fresh[None], residuals, 0).ravel(), jnp.sum(losses, where=fresh)
 
-        # `jacfwd` would lay J out by rows, which takes XLA four times as long.
-        along = lambda tangent: jax.jvp(whitened, (point,), (tangent,), has_aux=True)
-        identity = np.eye(len(point), dtype=point.dtype)
-        residuals, columns, loss = jax.vmap(along, out_axes=(None, 0, None))(identity)
+        # `jacfwd` would lay J out by rows, and let XLA compute what the columns share for each.
+        residuals, linear, loss = jax.linearize(whitened, point, has_aux=True)
+        if residuals.size >= _LEAST_SHARED:
+            residuals, linear = jax.lax.optimization_barrier((residuals, linear))
+        columns = jax.vmap(linear)(np.eye(len(point), dtype=point.dtype))
         columns = jnp.concatenate([columns, residuals[None]])
         matrix = columns @ columns.T
         return matrix if type(term.criterion) is Squares else matrix.at[-1, -1].set(loss)
