@@ -13,17 +13,22 @@ ERROR = "relative error"
 
 
 def solve(seconds: float, seed: int) -> bp.Comparison:
-    """All three have balanced weights. L-BFGS needs fixed points, and Adam gains from few."""
+    """L-BFGS needs fixed points, and Adam gains from few. Both gain from balancing as they go.
+
+    LM keeps the first weights, which spares it some compilation.
+    """
     task = helmholtz(seed)
     optimizers = {
         "Levenberg-Marquardt": bp.levenberg_marquardt(),
         "L-BFGS (Optax)": {
             "optimizer": optax.lbfgs(memory_size=30),
             "data": with_fixed_points(helmholtz(seed, rows=1024), seed).data,
+            "balance": True,
         },
         "Adam (Optax)": {
             "optimizer": optax.adam(optax.exponential_decay(1e-2, 5000, 0.3)),
             "data": helmholtz(seed, rows=256).data,
+            "balance": True,
         },
     }
     print(
@@ -42,7 +47,7 @@ def draw(race: bp.Comparison) -> Figure:
     )
     bp.plot.metric(race, ERROR, against="seconds", ax=curves)
     curves.set(xscale="linear", xlabel="seconds, after compilation", title="Helmholtz's equation")
-    curves.get_legend().set_loc("lower left")
+    curves.get_legend().set_loc("center right")
     grid = np.dstack(np.meshgrid(*[np.linspace(-1, 1, 101)] * 2))
     for panel, (name, result) in zip(panels, race.items(), strict=True):
         values = network(result.params, grid)[..., 0]

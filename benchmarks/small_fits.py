@@ -142,40 +142,49 @@ JITTED: dict[str, Callable[[Model], Solve]] = {
 EAGER = {OURS: _ours, f"{OURS}-curve_fit": _our_curve_fit, "scipy": _scipy, "nlsq": _nlsq}
 SOLVERS = EAGER | JITTED
 # An eager entrant is timed on so many of the fits. A jitted one counts with its better block.
-_EAGER_FITS, _BLOCKS = 100, (256, None)
+_EAGER_FITS, _BLOCKS = 30, (256, None)
 
 
-def measure(solver: str, model: Model, size: str, seconds: float) -> Record:
+def prepare(solver: str, model: Model, size: str) -> Record:
+    """The seconds of its first call, its loss, and `runs` that repeat the call."""
     starts, x, ys = draw(model, *SIZES[size])
     solve = SOLVERS[solver](model)
     if solver in EAGER:
         starts, ys = starts[:_EAGER_FITS], ys[:_EAGER_FITS]
-        runs = [lambda starts, x, ys: [solve(p, x, y) for p, y in zip(starts, ys, strict=True)]]
+        ways = [lambda starts, x, ys: [solve(p, x, y) for p, y in zip(starts, ys, strict=True)]]
     elif size == "many":
         each = lambda block, starts, x, ys: jax.lax.map(
             lambda fit: solve(fit[0], x, fit[1]), (starts, ys), batch_size=block or len(ys)
         )
-        runs = [jax.jit(functools.partial(each, block)) for block in _BLOCKS]
+        ways = [functools.partial(each, block) for block in _BLOCKS]
     else:
-        runs = [jax.jit(lambda starts, x, ys: solve(starts[0], x, ys[0])[None])]
-    records = []
-    for run in runs:
+        ways = [lambda starts, x, ys: solve(starts[0], x, ys[0])[None]]
+    runs, firsts = [], []
+    for way in ways:
         harness.forget_compilations()
         with harness.precision_of(solver):
-            first, _ = harness.timed(run, starts, x, ys)
-            later, found = harness.median_seconds(run, starts, x, ys, budget=seconds)
-        found = np.array(found, float)[:_EAGER_FITS].T[:, :, None]
-        loss = np.mean((model.function(np, np.float64(x), *found) - ys[:_EAGER_FITS]) ** 2)
-        records.append({"first": first, "later": later / len(ys), "loss": float(loss)})
-    return min(records, key=lambda record: record["later"])
+            program = None if solver in EAGER else harness.compile_program(way, starts, x, ys)
+        runs.append(functools.partial(program.run if program else way, starts, x, ys))
+        seconds, found = harness.timed(runs[-1])
+        firsts.append(seconds + (program.compile_seconds if program else 0))
+    found = np.array(found, float)[:_EAGER_FITS].T[:, :, None]
+    loss = np.mean((model.function(np, np.float64(x), *found) - ys[:_EAGER_FITS]) ** 2)
+    return {"first": min(firsts), "loss": float(loss), "fits": len(ys), "runs": runs}
+
+
+def time_in_turns(records: Sequence[Record], rounds: int) -> None:
+    """Adds each one's seconds for a `later` fit. Taking turns, all meet the same machine."""
+    runs = [run for record in records for run in record["runs"]]
+    seconds = [[harness.median_seconds(run, budget=0.05)[0] for run in runs] for _ in range(rounds)]
+    medians = dict(zip(runs, np.median(seconds, 0), strict=True))
+    for record in records:
+        record["later"] = min(medians[run] for run in record.pop("runs")) / record["fits"]
 
 
 def compare(name: str, size: str, options: argparse.Namespace, report: Report) -> Record:
-    records = {
-        solver: harness.attempt(measure, solver, MODELS[name], size, options.seconds)
-        for solver in options.solvers
-    }
+    records = {each: harness.attempt(prepare, each, MODELS[name], size) for each in options.solvers}
     found = harness.succeeded(records)
+    time_in_turns(list(found.values()), options.rounds)
     lowest = min(record["loss"] for record in found.values())
     scipy = found.get("scipy", {}).get("later", np.nan)
     rows = [
@@ -198,7 +207,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--tasks", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--solvers", nargs="+", choices=SOLVERS, default=usual)
-    parser.add_argument("--seconds", type=harness.positive(float), default=1.0, help="for one row")
+    parser.add_argument("--rounds", type=harness.positive(int), default=3, help="of turns")
     options = parser.parse_args(arguments)
     report = Report("small_fits", options)
     tasks = [(name, size) for name in options.tasks for size in options.sizes]

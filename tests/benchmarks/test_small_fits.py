@@ -9,7 +9,7 @@ from benchmarks import error_bars, harness, nist, small_fits
 @pytest.mark.parametrize("solver", [harness.OURS, "ten-lines", "optimistix"])
 def test_an_entrant_ends_where_scipy_does(solver, monkeypatch, x32):
     monkeypatch.setattr(harness, "forget_compilations", lambda: None)
-    loss = lambda solver: small_fits.measure(solver, small_fits.MODELS["hill"], "short", 0)["loss"]
+    loss = lambda solver: small_fits.prepare(solver, small_fits.MODELS["hill"], "short")["loss"]
     assert loss(solver) == pytest.approx(loss("scipy"), rel=1e-4)
 
 
