@@ -47,7 +47,8 @@ def draw(race: bp.Comparison) -> Figure:
     )
     bp.plot.metric(race, ERROR, against="seconds", ax=curves)
     curves.set(xscale="linear", xlabel="seconds, after compilation", title="Helmholtz's equation")
-    curves.get_legend().set_loc("center right")
+    curves.set_ylim(bottom=1e-6)  # Room for the legend.
+    curves.get_legend().set_loc("lower left")
     grid = np.dstack(np.meshgrid(*[np.linspace(-1, 1, 101)] * 2))
     for panel, (name, result) in zip(panels, race.items(), strict=True):
         values = network(result.params, grid)[..., 0]

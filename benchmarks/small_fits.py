@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 from scipy import optimize
 
 import jaxopt_bp as bp
@@ -117,7 +118,10 @@ def _scipy(model: Model) -> Solve:
 def _nlsq(model: Model) -> Solve:
     import nlsq
 
-    harness.use_dtype("float32")  # Its import has changed that.
+    # Its import changes both, for every entrant.
+    harness.use_dtype("float32")
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
     logging.disable(logging.WARNING)  # It reports on every fit.
     fitter, function = nlsq.CurveFit(), lambda x, *p: model.function(jnp, x, *p)
 
