@@ -45,11 +45,8 @@ def review(job: Job, run: Run, start: PyTree) -> Run:
         # Any other optimizer may be sitting out a warm-up or an accumulation of gradients.
         is_stuck = run.progress.is_rejected | (run.progress.is_idle & report.searches)
         verdict = _examine(job, run, report, start, network, is_stuck)
-        ended = (
-            verdict.at_minimum
-            | is_stuck
-            | (total_size(job.free_gradient(state.params, run.grad)) == 0)
-        )
+        is_flat = total_size(job.free_gradient(state.params, run.grad)) == 0
+        ended = verdict.at_minimum | is_stuck | is_flat
         return _decided(job, run._replace(progress=run.progress.postponed()), verdict, ended)
 
     info, restart = report.info, report.restart

@@ -35,10 +35,12 @@ def with_optimizer(job: Job, optimizer: Any, run: Run) -> Job:
 
 
 def _never_moved(move: Traced, job: Job, run: Run) -> tuple[int, ...]:
-    """The leaves whose next value depends on nothing but the parameters."""
-    (program, inputs), first = move.read(), len(jax.tree.leaves(job))
-    places = range(len(jax.tree.leaves(run.state.params)))
-    moved = program.downstream(set(program.inputs) - {inputs[first + i] for i in places})
+    """The leaves whose next value depends on nothing but the parameters and their bounds."""
+    (program, inputs), leaves = move.read(), jax.tree.leaves(job)
+    places, bounds = range(len(jax.tree.leaves(run.state.params))), jax.tree.leaves(job.box)
+    own = [i for i, leaf in enumerate(leaves) if any(leaf is each for each in bounds)]
+    own += [len(leaves) + place for place in places]
+    moved = program.downstream(set(program.inputs) - {inputs[i] for i in own})
     return tuple(place for place in places if program.outputs[place] not in moved)
 
 
@@ -74,10 +76,8 @@ def _full_step(job: Job, before: Run) -> Run:
         findings = {}
     else:
         loss, grad = _next_value_and_grad(job, run, report)
-        run, slope = (
-            run._replace(loss=loss, grad=grad),
-            total_size(job.free_gradient(run.state.params, grad)),
-        )
+        run = run._replace(loss=loss, grad=grad)
+        slope = total_size(job.free_gradient(run.state.params, grad))
         finite, counts = jnp.isfinite(slope), True
         hovers = report.searches and report.info is None
         findings = {"slope": slope, "rejected": report.rejected, "hovers": hovers}

@@ -213,6 +213,19 @@ def test_many_scalar_leaves_keep_their_own_bounds():
     assert_allclose(list(found.values()), np.where(np.arange(40) == 7, 0.5, 1))
 
 
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.chain(LM(), optax.freeze([False, False, True])),
+        optax.partition({"fit": LM(), "hold": optax.set_to_zero()}, ["fit", "fit", "hold"]),
+    ],
+)
+def test_bounds_beside_a_frozen_leaf(optimizer):
+    loss = bp.squared_error(lambda p, row: p[0] * jnp.exp(-p[2] * row[0]) + p[1] - row[1])
+    result = bp.fit(loss, [1.0, 0.2, 0.7], DATA, optimizer, bounds=(0, None))
+    assert_allclose(result.params, [best_size(0), 0, 0.7], rtol=1e-7)
+
+
 def test_a_continued_fit_takes_new_bounds():
     first = bp.fit(DECAY, START, DATA)
     second = bp.fit(DECAY, START, DATA, state=first.state, bounds=(0, None))
@@ -267,6 +280,13 @@ def test_a_single_element_is_held(optimizer):
     result = bp.fit(DECAY, START, DATA, optimizer, trainable=np.array([True, False]))
     assert_allclose(result.params[0], best_size(0.2), rtol=1e-5)
     assert result.params[1] == 0.2 and result.success
+
+
+def test_bayesian_regularization_holds_an_element():
+    options = {"trainable": [True, False]}
+    result = bp.fit(DECAY, START, DATA, bp.bayesian_regularization(), **options)
+    assert_allclose(result.params, [best_size(0.2), 0.2], rtol=0.05)
+    assert result.params[1] == 0.2
 
 
 def test_a_held_element_passes_its_derivative_on():
