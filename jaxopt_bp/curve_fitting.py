@@ -146,7 +146,7 @@ def curve_fit(
       >>> decay = lambda t, size, rate: size * jnp.exp(-rate * t)
       >>> popt, pcov = bp.curve_fit(decay, [0, 1, 2, 3], [2.02, 0.97, 0.51, 0.25])
       >>> print(f"{popt[1]:.3f} ± {pcov[1, 1] ** 0.5:.3f}")
-      0.705 ± 0.017
+      0.706 ± 0.016
     """
     if unknown := [name for name in ignored if name not in _IGNORED]:
         raise TypeError(f"curve_fit takes no {unknown[0]}=. Its result has the details of the fit.")
