@@ -37,6 +37,8 @@ _SURE_SIZE = 10
 _FAR = 30
 # Ranks are fractional, and a direction is lost once this share of it is.
 _RANK_LOST = 0.25
+# The parameters of a peak: its height, its place and its width.
+_WHOLE_SHAPE = 3
 
 _NEWTON_FRACTIONS = 4.0 ** np.arange(2, -8, -1)
 _SLOPE_FRACTIONS = 16.0 ** np.arange(-1, -7, -1)
@@ -347,7 +349,9 @@ def _follow_valley(
     is_far = (growth > _FAR) | (growth < 1 / _FAR)
     # From a start of zero no distance is far, so there the other parameters must tell.
     has_run = found.in_valley & (is_far | ((start == 0) & jnp.any(is_far)))
-    lost = has_run & jnp.any(models.rank[:num_ranked] > models.rank[0] + _RANK_LOST)
+    has_lost_rank = jnp.any(models.rank[:num_ranked] > models.rank[0] + _RANK_LOST)
+    # A peak far from its data lacks a direction wherever one looks. Few redundancies are so wide.
+    lost = has_run & (has_lost_rank | (jnp.sum(found.in_valley & is_far) >= _WHOLE_SHAPE))
     promise = models.promise[0]
     return found.having_tried(points, jnp.where(is_lower, losses, jnp.inf))._replace(
         falls=found.falls | jnp.any(is_lower),

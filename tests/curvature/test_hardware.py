@@ -134,7 +134,8 @@ def test_kept_rows_are_sampled_on_a_gpu(profile, monkeypatch):
 
     whole = bp.fit(loss, jnp.ones(3), table, bp.levenberg_marquardt(solver="dense"))
     record_shares(monkeypatch, shares)
-    sampled = bp.fit(loss, jnp.ones(3), table, bp.levenberg_marquardt(hardware="gpu"))
+    optimizer = bp.levenberg_marquardt(solver="cholesky", hardware="gpu")
+    sampled = bp.fit(loss, jnp.ones(3), table, optimizer)
     assert min(shares[0], shares[-1]) > 0.9999 and min(shares) < 0.1 and sampled.success
     np.testing.assert_allclose(sampled.params, whole.params, atol=1e-6)
 

@@ -135,7 +135,8 @@ def test_sampled_curvature_reaches_the_optimum_of_all_rows(monkeypatch):
     shares = []
 
     record_shares(monkeypatch, shares)
-    sampled = bp.fit(loss, jnp.ones(3), table, bp.levenberg_marquardt(memory_limit=1e5))
+    optimizer = bp.levenberg_marquardt(solver="cholesky", memory_limit=1e5)
+    sampled = bp.fit(loss, jnp.ones(3), table, optimizer)
     # The first step and the convergence test take every row.
     assert shares[0] == shares[-1] == 1 and 0 < min(shares) < 0.1
     assert sampled.status == bp.Status.CONVERGED

@@ -294,7 +294,10 @@ def test_a_network_whose_first_layer_is_saturated_has_not_converged(is_plain, x3
 
 @pytest.mark.parametrize("offset", [1e3, 1e5])
 def test_a_decay_that_has_become_a_line_is_no_success(offset, x32):
-    data, optimizer = (2.5 * T, NOISY[1] + offset), bp.levenberg_marquardt(solver="dense")
+    data, optimizer = (
+        (2.5 * T, jnp.float32(NOISY[1] + offset)),
+        bp.levenberg_marquardt(solver="dense"),
+    )
     result = bp.fit(LOSS, np.array([1.0, 0, 0]), data, optimizer)
     assert result.loss < 0.1 or not result.success
 
