@@ -12,9 +12,10 @@ from jaxopt_bp.fit import FitResult, FitState, History, Snapshot, Status, fit
 from jaxopt_bp.linesearch.exact import scale_by_exact_linesearch
 from jaxopt_bp.linesearch.golden_section import golden_section_trials, scale_by_golden_section
 from jaxopt_bp.linesearch.wolfe import scale_by_wolfe_linesearch
-from jaxopt_bp.objectives.losses import cross_entropy, robust_error, squared_error
+from jaxopt_bp.objectives.losses import convex_loss, cross_entropy, robust_error, squared_error
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.optimizers.bayesian_regularization import bayesian_regularization
+from jaxopt_bp.optimizers.bfgs import bfgs
 from jaxopt_bp.optimizers.conjugate_gradient import conjugate_gradient, scale_by_conjugate_gradient
 from jaxopt_bp.optimizers.coordinate_descent import coordinate_descent
 from jaxopt_bp.optimizers.eigenvector_descent import eigenvector_descent
@@ -41,8 +42,10 @@ __all__ = [
     "Timing",
     "Uncertainty",
     "bayesian_regularization",
+    "bfgs",
     "compare",
     "conjugate_gradient",
+    "convex_loss",
     "coordinate_descent",
     "cross_entropy",
     "curve_fit",

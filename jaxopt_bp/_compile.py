@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_bp._jaxprs import Body, Program, hoist_constants, is_tracing
+from jaxopt_bp._jaxprs import Body, Program, find_weights, hoist_constants, is_tracing, run_holding
 from jaxopt_bp._placement import default_device, is_spread
 from jaxopt_bp._trees import Identity, PyTree, is_array, static_key
 
@@ -157,11 +157,31 @@ class Traced:
             return function(*structure.unflatten(given.get(*each) for each in enumerate(others)))
 
         body, self._constants = hoist_constants(flat, *arrays)
-        self._code = _Code(flat, body.detached(), places, len(self._constants))
+        first = sum(map(is_input, jax.tree.leaves(arguments[:1])))
+        self._code = _Code(flat, body.detached(), places, len(self._constants), first)
 
     def __call__(self, *arguments: PyTree) -> Any:
         leaves = jax.tree.leaves(arguments)
         return _run(self._code, self._constants, [leaves[place] for place in self._code.places])
+
+    def holding(self, anchor: PyTree, *arguments: PyTree) -> Any:
+        """A call with the weights that `anchor` as the first argument gives, if there is one."""
+        if anchor is None or not self.has_weights:
+            return self(*arguments)
+        code, leaves = (
+            self._code,
+            [jax.tree.leaves(x) for x in ((anchor, arguments[1:]), arguments)],
+        )
+        before, now = ([jnp.asarray(each[place]) for place in code.places] for each in leaves)
+        program = Program(lambda *arrays: _run(code, self._constants, arrays), *now)
+        weights = find_weights(program, program.inputs[: code.num_first])
+        outputs = run_holding(program, weights, before, now)
+        return jax.tree.structure(self.output_types).unflatten(outputs)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether it stops the gradient of something that its first argument changes."""
+        return _has_weights(self._code)
 
     @property
     def output_types(self) -> Any:
@@ -191,10 +211,12 @@ def arrays_only(tree: PyTree) -> PyTree:
 class _Code:
     """The static part of a `Traced`. Two are equal if they compute the same."""
 
-    def __init__(self, flat: Callable, body: Body, places: tuple[int, ...], held: int) -> None:
-        self.flat, self.body, self.places = flat, body, places
+    def __init__(
+        self, flat: Callable, body: Body, places: tuple[int, ...], held: int, num_first: int
+    ) -> None:
+        self.flat, self.body, self.places, self.num_first = flat, body, places, num_first
         self.types, self.mesh = body.input_types[held:], jax.sharding.get_abstract_mesh()
-        self._key = body.key(), places, self.mesh
+        self._key = body.key(), places, num_first, self.mesh
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -228,6 +250,15 @@ def _is_other_integer(array: jax.Array, like: Any) -> bool:
 @functools.lru_cache(maxsize=64)
 def _program(code: _Code) -> Program:
     return Program(lambda *inputs: code.body(inputs), *code.body.input_types)
+
+
+@functools.lru_cache(maxsize=64)
+def _has_weights(code: _Code) -> bool:
+    if not code.body.stops_gradients:
+        return False
+    program = _program(code)
+    arguments = program.inputs[len(program.inputs) - len(code.places) :]
+    return bool(find_weights(program, arguments[: code.num_first]))
 
 
 def _value(key: Any) -> Any:

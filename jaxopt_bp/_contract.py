@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from jaxopt_bp._bounds import Box, read_bounds
@@ -74,6 +75,17 @@ class Call(NamedTuple):
             return params
         fill = lambda seen, full: full if _is_masked(seen) else seen
         return jax.tree.map(fill, params, self.full_params, is_leaf=_is_masked)
+
+    @property
+    def has_weights(self) -> bool:
+        return self.value_fn is not None and self.value_fn.has_weights
+
+    def anchored(self, params: PyTree) -> Call:
+        """With the weights under `stop_gradient` as they are at `params`, or with None free."""
+        if not self.has_weights:
+            return self
+        full = None if params is None else self.complete(params)
+        return self._replace(value_fn=self.value_fn.anchored(full))
 
     def loss(self, params: PyTree) -> jax.Array:
         """The loss as a function of the visible parameters alone, never outside their bounds."""
@@ -147,8 +159,16 @@ def _build(
 def _apply(
     rule: Callable, options: dict, updates: PyTree, state: PyTree, params: PyTree, call: Call
 ) -> tuple[PyTree, PyTree]:
-    updates, state = rule(updates, state, params, call, **options)
-    return updates if call.box is None else call.box.shortened(params, updates), state
+    updates, state = rule(updates, state, params, call.anchored(params), **options)
+    updates = updates if call.box is None else call.box.shortened(params, updates)
+    return updates, _without_stored_loss(state) if call.has_weights else state
+
+
+def _without_stored_loss(state: PyTree) -> PyTree:
+    """What a search stored is for the old weights. Optax reads infinity as nothing stored."""
+    stores = lambda node: hasattr(node, "value") and hasattr(node, "grad")
+    blank = lambda node: node._replace(value=jnp.full_like(node.value, jnp.inf))
+    return jax.tree.map(lambda node: blank(node) if stores(node) else node, state, is_leaf=stores)
 
 
 _apply_cached = jit_arrays(_apply, lambda rule, options, updates, state, *_: reports_loss(state))
@@ -222,7 +242,7 @@ def _traced_loss(value_fn: Callable, seen: PyTree, call: Call, extra: dict) -> t
     plain = lambda params, keywords, _: value_fn(params, **keywords)
     with full_precision():
         traced = trace_on_numbers(plain, params, keywords, None, name="keywords")
-    return jax.tree_util.Partial(_call_traced, traced), {"keywords": arrays_only(keywords)}
+    return _PlainLoss(traced), {"keywords": arrays_only(keywords)}
 
 
 def _visible_leaves(seen: PyTree, full: PyTree) -> list[bool]:
@@ -230,8 +250,21 @@ def _visible_leaves(seen: PyTree, full: PyTree) -> list[bool]:
     return jax.tree.leaves(jax.tree.map(flags, seen, full, is_leaf=_is_masked))
 
 
-def _call_traced(traced: Traced, params: PyTree, keywords: dict[str, Any]) -> jax.Array:
-    return traced(params, keywords)
+class _PlainLoss(NamedTuple):
+    """A function that is no objective, with the parameters at which its weights are held."""
+
+    traced: Traced
+    anchor: PyTree = None
+
+    def __call__(self, params: PyTree, keywords: dict[str, Any]) -> jax.Array:
+        return self.traced.holding(self.anchor, params, keywords)
+
+    @property
+    def has_weights(self) -> bool:
+        return self.traced.has_weights
+
+    def anchored(self, params: PyTree) -> _PlainLoss:
+        return self._replace(anchor=params)
 
 
 def unbound(function: Callable) -> tuple[Any, dict[str, Any]]:

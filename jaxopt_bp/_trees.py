@@ -163,3 +163,11 @@ def entry_name(path: Any, index: Sequence[int] = ()) -> str:
     """An element of the parameters, as the user would index it."""
     place = ", ".join(map(str, index))
     return f"params{jax.tree_util.keystr(path)}{place and f'[{place}]'}"
+
+
+def one_number(value: Any, name: str, hint: str = "") -> jax.Array:
+    is_number = is_array(value) or isinstance(value, int | float)
+    if not is_number or jnp.shape(value) != () or jnp.iscomplexobj(value):
+        found = jax.typeof(value) if is_number else f"a {type(value).__name__}"
+        raise TypeError(f"{name} must return one real number, not {found}.{hint}")
+    return jnp.asarray(value, working_dtype(value))

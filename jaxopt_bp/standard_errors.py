@@ -20,7 +20,6 @@ from jaxopt_bp.curvature.sharding import Devices, on_devices
 from jaxopt_bp.fit.job import prepare_data
 from jaxopt_bp.fit.parameters import split_parameters
 from jaxopt_bp.fit.result import FitResult
-from jaxopt_bp.objectives.criteria import CrossEntropy
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.restricted import (
     Restricted,
@@ -169,8 +168,9 @@ def uncertainty(
 
     The covariance is s²G⁻¹, where G is JᵀJ of all groups plus the weight decay. The noise s² is
     the measured groups' loss over their degrees of freedom: their residuals less tr(G⁻¹A), for
-    their own JᵀJ = A. A robust loss has its reweighted J, and `cross_entropy` is a likelihood.
-    It works under `jit` and `vmap`, where what would be an error gives NaN.
+    their own JᵀJ = A. A robust loss has its reweighted J. `cross_entropy` and `convex_loss`
+    are taken for negative log-likelihoods, whose covariance is (JᵀHJ)⁻¹ with H as it is, even if
+    indefinite. It works under `jit` and `vmap`, where what would be an error gives NaN.
 
     Args:
       loss: The objective that was fitted.
@@ -211,7 +211,7 @@ def uncertainty(
     with on_device_of((moving, inputs)):
         found, is_finite = _estimate(restricted, moving, *inputs, chosen, bool(absolute))
     if is_known(is_finite):
-        _check(found, is_finite, absolute or isinstance(objective.criterion, CrossEntropy))
+        _check(found, is_finite, absolute or objective.criterion.is_likelihood)
     blank = lambda leaf: np.zeros_like(leaf) if is_known(leaf) else jnp.zeros_like(leaf)
     others = [blank(x) if is_inexact_array(x) else x for x in set_aside.leaves.tree]
     errors = SetAside(Mixed(others), set_aside.structure).complete(found.standard_errors)
@@ -263,7 +263,7 @@ def _estimate(
         for w, n, k in zip(objective.weights, rows, outputs, strict=True)
     )
     freedom = sum(counts).astype(found.effective.dtype) - found.effective  # pyright: ignore
-    if absolute or isinstance(objective.criterion, CrossEntropy):
+    if absolute or objective.criterion.is_likelihood:
         noise = jnp.full_like(freedom, _known_noise(objective, rows, chosen))
     else:
         noise = jnp.where(freedom > _LEAST_FREEDOM, found.misfit / jnp.sqrt(freedom), jnp.nan)
@@ -282,15 +282,15 @@ def _count_measurements(objective: Objective, data: PyTree, chosen: tuple) -> tu
         is_in * (count_rows(part) if group.per_example and part is not None else 1)
         for group, part, is_in in entries
     ]
-    return rows, [traced.output_types[0].size for traced in objective.traces]
+    return rows, [traced.output_types[0].size for traced in objective.output_traces]
 
 
 def _known_noise(objective: Objective, rows: list[int], chosen: tuple) -> float:
     """1, but for the factors by which the loss differs from χ², or from twice a likelihood's."""
-    variance = 1 / 2 if isinstance(objective.criterion, CrossEntropy) else 1
+    variance = 1 / 2 if objective.criterion.is_likelihood else 1
     if objective.reduction == "sum":
         return variance**0.5
-    terms = (objective.criterion.num_terms(t.output_types[1].tree) for t in objective.traces)
+    terms = (objective.criterion.num_terms(t.output_types[1].tree) for t in objective.output_traces)
     sizes = {count * each for count, each in zip(rows, terms, strict=True) if count}
     if len(sizes) > 1:
         raise ValueError(

@@ -10,6 +10,7 @@ import jax.core
 import numpy as np
 lazy from jax.extend import core, linear_util
 
+from jaxopt_bp._jaxprs.equations import nested_equations
 from jaxopt_bp._jaxprs.keys import RULE_DEPTH, jaxpr_key
 
 
@@ -31,6 +32,11 @@ class Body:
     @property
     def output_types(self) -> Any:
         return self._structure.unflatten(self._jaxpr.out_avals)
+
+    @property
+    def stops_gradients(self) -> bool:
+        equations = nested_equations(self._jaxpr.eqns)
+        return any(each.primitive.name == "stop_gradient" for each in equations)
 
     def key(self) -> Hashable:
         """Equal only for bodies that compute the same, in their custom rules too."""

@@ -52,6 +52,7 @@ class Kind(enum.Enum):
     UNKNOWN = ""
 
 
+_ARITHMETIC = list(Kind)[: list(Kind).index(Kind.RESHAPE)]
 _KINDS = {name: kind for kind in Kind for name in kind.value.split()}
 # Calls that mean the same when their body is written out in place.
 _INLINED = ("jit", "remat2")
@@ -62,6 +63,11 @@ _IN_FORMULAS = (
     "reduce_prod scatter scatter-add triangular_solve"
 )
 _LONGEST_FORMULA = 500
+# Besides arithmetic, what leaves each element in its place.
+_IN_PLACE = (
+    "eq ne lt le gt ge and or not is_finite stop_gradient jit custom_jvp_call clamp lgamma digamma "
+    "polygamma reshape squeeze broadcast_in_dim"
+)
 # Stands for the derivative of a `custom_vjp`, and can only be transposed.
 _REVERSE_ONLY = ("custom_lin", "call_hi_primitive_linearized")
 
@@ -217,6 +223,20 @@ class Program:
     def contains(self, *kinds: Kind, within: Operation | None = None) -> bool:
         """Whether one of these `kinds` occurs at any depth."""
         return any(_kind(equation) in kinds for equation in self._equations(within))
+
+    def is_elementwise_in(self, source: int) -> bool:
+        """For outputs as large as `source`, whether each element reads only the one in its place."""
+        reached = self.downstream([source])
+        return all(
+            _kind(equation) in _ARITHMETIC
+            or (
+                equation.primitive.name in _IN_PLACE.split()
+                and not equation.params.get("dimensions")
+            )
+            for operation in self.operations
+            if not reached.isdisjoint(operation.inputs)
+            for equation in self._equations(operation)
+        )
 
     @property
     def length(self) -> int:

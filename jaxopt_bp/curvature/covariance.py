@@ -4,6 +4,7 @@ G may be singular, as it is for any network. It is shifted by a little more than
 a quantity whose variance owes much to that shift is one that the data do not determine.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -11,18 +12,18 @@ import jax.numpy as jnp
 
 from jaxopt_bp.curvature.hardware import find_hardware
 from jaxopt_bp.curvature.linearize import LinearModel, linearize
-from jaxopt_bp.curvature.plan import make_plan, readable_size
+from jaxopt_bp.curvature.plan import MATRIX_COPIES, make_plan, readable_size
 from jaxopt_bp.curvature.problem import Problem
 from jaxopt_bp.curvature.solvers import triangular
 from jaxopt_bp.curvature.solvers.primal import triangle_of
 from jaxopt_bp.curvature.structure.layout import Layout
+from jaxopt_bp.objectives.convex import Convex
 
 # The root of the shift in rounding units, by the bytes of the dtype.
 _RESOLUTION = {4: 60, 8: 10**4}
 # The most of a variance that may be due to the shift. The error left is the square of that share.
 _MOST_FROM_SHIFT = 0.2
 _FAINTEST_IN_NETWORKS = 1e-6
-_MATRIX_COPIES = 6
 
 
 class Covariance(NamedTuple):
@@ -99,6 +100,12 @@ def estimate_covariance(problem: Problem, measured: Problem | None) -> Estimate:
     shift = jnp.sqrt(decay / norms / norms + resolution**2)
     factor = triangular.absorb(upper / norms[None], jnp.diag(shift))
     root = jnp.where(free[None], triangular.inverse_factor(factor.ravel()), 0)
+    if isinstance(problem.objective.criterion, Convex):
+        negative = jnp.where(counts[None], _part(problem, model, -1) / norms[None], 0) @ root.T
+        values, vectors = jnp.linalg.eigh(
+            jnp.eye(layout.size, dtype=root.dtype) - negative.T @ negative
+        )
+        root = (vectors * jax.lax.rsqrt(jnp.maximum(values, (resolution / 10) ** 2))[None]).T @ root
 
     own, own_upper = (model, upper) if measured is None else _factored(measured)
     own_upper = jnp.where(
@@ -144,7 +151,22 @@ def _is_rounding(model: LinearModel, norms: jax.Array) -> jax.Array:
 
 def _factored(problem: Problem) -> tuple[LinearModel, jax.Array]:
     model = linearize(problem, make_plan(problem, find_hardware(), "qr"))
-    return model, triangle_of(model, [jacobian.num_chunks for jacobian in model.jacobians])
+    is_convex = isinstance(problem.objective.criterion, Convex)
+    return model, _part(problem, model, 1) if is_convex else _triangle(model)
+
+
+def _part(problem: Problem, model: LinearModel, sign: int) -> jax.Array:
+    """The triangle for one sign of the Hessians of a `Convex` criterion, in the model's units.
+
+    What makes them definite for a step would bias the errors, by 20% for a learnt variance.
+    """
+    signed = lambda term: term._replace(criterion=dataclasses.replace(term.criterion, part=sign))
+    own = linearize(problem._replace(terms=[*map(signed, problem.terms)]), model.plan)
+    return _triangle(own) * jnp.atleast_1d(own.column_unit / model.column_unit)[None]
+
+
+def _triangle(model: LinearModel) -> jax.Array:
+    return triangle_of(model, [jacobian.num_chunks for jacobian in model.jacobians])
 
 
 def _resolution(layout: Layout) -> float:
@@ -155,7 +177,7 @@ def _resolution(layout: Layout) -> float:
 
 def _check_size(problem: Problem) -> None:
     layout, limit = problem.layout, find_hardware().memory_limit
-    if (needed := _MATRIX_COPIES * layout.size**2 * layout.dtype.itemsize) > limit:
+    if (needed := MATRIX_COPIES * layout.size**2 * layout.dtype.itemsize) > limit:
         raise ValueError(
             f"The covariance of {layout.size:,} parameters needs {readable_size(needed)}, and "
             f"there is {readable_size(limit)}. Hold some with trainable=, such as a network's "

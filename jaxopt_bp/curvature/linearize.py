@@ -14,6 +14,7 @@ from jaxopt_bp.curvature.structure.jacobian import Jacobian, Joined, Member, lik
 from jaxopt_bp.curvature.structure.layout import Layout
 from jaxopt_bp.curvature.structure.portions import ALL_ROWS, Portioned, Share
 from jaxopt_bp.curvature.structure.rows import Outer, Rows
+from jaxopt_bp.objectives.convex import Convex
 from jaxopt_bp.objectives.term import Term
 
 type Residuals = list[jax.Array]
@@ -37,7 +38,9 @@ class LinearModel:
       jacobians: One for each term, or for a set of small terms.
       lengths: How many residuals each of `jacobians` has, on all devices together.
       mean_weight: The mean factor on a squared residual.
-      loss: The loss at `point`.
+      loss: The loss at `point`. A `convex_loss` may have any sign, so its level stands in for it.
+      origin: What `evaluate` gives for no step: `loss`, less that level, which would cost digits.
+      offset: What the user's loss has beyond `to_loss(loss)`.
       data_loss: The loss without weight decay.
       residuals: The u of each.
       gradient: Jᵀu, which leaves out weight decay.
@@ -71,7 +74,14 @@ class LinearModel:
         self.decay = None if decay is None else decay / self.column_unit / self.column_unit
         outputs = [jacobian.outputs for jacobian in self.jacobians]
         self.data_loss, self.residuals = self._judge(outputs)
-        self.loss = self.data_loss + self._penalty(layout.leaves)
+        penalty = self._penalty(layout.leaves)
+        self.loss = self.origin = self.data_loss + penalty
+        self.offset: Any = 0.0
+        if isinstance(problem.objective.criterion, Convex):
+            level, true_loss = devices.total(each.expansion_totals() for each in self.jacobians)
+            self.data_loss = level / self.residual_unit / self.residual_unit
+            self.origin, self.offset = jnp.zeros_like(self.loss) + penalty, true_loss - level
+            self.loss = self.data_loss + penalty
         self.gradient = self.vjp(self.residuals)
 
     def vjp(self, residuals: Residuals) -> jax.Array:

@@ -37,12 +37,13 @@ def is_small_formula(objective: Objective, params: PyTree) -> bool:
     leaves, dtype = jax.tree.leaves(params), working_dtype(params)
     if sum(map(np.size, leaves)) > MOST_PARAMETERS or len(objective.groups) > _MOST_GROUPS:
         return False
-    programs = [traced.read()[0] for traced in objective.traces]
+    programs = [traced.read()[0] for traced in objective.output_traces]
     has_matrix = any(np.ndim(leaf) > 1 for leaf in leaves)
     return (
         isinstance(objective.criterion, Squares)
+        and not objective.has_weights
         and all(is_array(leaf) and jnp.result_type(leaf) == dtype for leaf in leaves)
-        and all(traced.output_types[0].dtype == dtype for traced in objective.traces)
+        and all(traced.output_types[0].dtype == dtype for traced in objective.output_traces)
         and all(program.is_formula for program in programs)
         and not (has_matrix and any(p.contains(Kind.PRODUCT, Kind.CONVOLUTION) for p in programs))
     )

@@ -26,7 +26,7 @@ _DENSE_COPIES = 4
 # Below this many multiplications, many blocks take longer to compile than they save.
 _STRUCTURED_WORK = 10**7
 # A direct solve holds the matrix, its blocks, its factor, and the same in higher precision.
-_MATRIX_COPIES = 6
+MATRIX_COPIES = 6
 # With fewer residuals, a sample that serves a network is most of them.
 _LEAST_SAMPLED = 2**14
 # Steps, gradients, residuals and their like.
@@ -147,8 +147,8 @@ def make_plan(
     passing = devices * sum(t.num_rows * s.passing * (1 + t.num_outputs) for t, s in pairs)
     needs = {
         "dense": _DENSE_COPIES * (m + n) * n + passing,
-        "primal": _MATRIX_COPIES * n**2 + one_example,
-        "dual": _MATRIX_COPIES * m**2 + 4 * m * dual_rows,
+        "primal": MATRIX_COPIES * n**2 + one_example,
+        "dual": MATRIX_COPIES * m**2 + 4 * m * dual_rows,
     }
     dual_qr = needs["dual"] + 3 * m * n
     if solver == "qr":
@@ -174,7 +174,7 @@ def make_plan(
             "solver='auto', which turns to conjugate gradient."
         )
     form = min(allowed, key=lambda form: costs[form])
-    spare = (room - (_MATRIX_COPIES * min(m, n) ** 2 if form != "cg" else 0)) / len(terms)
+    spare = (room - (MATRIX_COPIES * min(m, n) ** 2 if form != "cg" else 0)) / len(terms)
     qr_fits = form != "dual" or dual_qr <= room
     precision = _precision(
         solver, hardware, layout.dtype, costs[form] + _COPY_WORK * m * n, qr_fits

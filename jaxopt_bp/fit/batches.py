@@ -59,7 +59,7 @@ def first_share(job: Job, state: FitState) -> float:
         return 1.0
     parts, residuals = objective.split(job.data), 0
     for place in job.drawn:
-        outputs = objective.traces[place].output_types[0].size
+        outputs = objective.output_traces[place].output_types[0].size
         residuals += (
             outputs * count_rows(parts[place]) if objective.groups[place].per_example else 0
         )

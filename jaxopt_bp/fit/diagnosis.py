@@ -14,6 +14,7 @@ from jaxopt_bp._packing import unpacked
 from jaxopt_bp._trees import PyTree, is_inexact_array, is_known, ravel_real
 from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.result import name_coordinates
+from jaxopt_bp.objectives.convex import Convex
 from jaxopt_bp.objectives.term import FRUGAL_BYTES, Term
 
 _ROWS_AT_ONCE = 64
@@ -49,6 +50,31 @@ def locate_non_finite(job: Job, params: PyTree, noun: str) -> str | None:
                 + (f": {cause}" if cause else "")
             )
     return None
+
+
+def check_domain(job: Job, params: PyTree) -> None:
+    """Refuses a start at which a `loss_fn` makes no finite number of finite outputs and data."""
+    if job.objective is None or not isinstance(job.objective.criterion, Convex):
+        return
+    if not all(map(is_known, jax.tree.leaves((params, job.data, job.args)))):
+        return
+    losses: Any = jax.device_get(_row_losses(job, params))
+    entries = zip(job.objective.groups, _groups(job, "data"), losses, strict=True)
+    for place, (group, (_, name, data, by_row), values) in enumerate(entries):
+        for row in np.flatnonzero(~np.isfinite(values))[:1]:
+            example = jax.tree.map(lambda leaf, row=row: leaf[row], data) if by_row else None
+            outputs = _terms(job, params)[place].function(jax.tree.leaves(params), example)
+            if _first_entry(name, (outputs, example if by_row else data, job.args)):
+                continue
+            text = lambda array: np.array2string(np.asarray(array), precision=4, threshold=8)
+            shown = ", ".join(map(text, jax.tree.leaves(example)))
+            raise ValueError(
+                f"{group.label('loss_fn')} is {_word(values[row])} at the start"
+                + (f" in {np.sum(~np.isfinite(values)):,} of the rows of {name}, first" * by_row)
+                + (f" in row {row}, which is ({shown})," * by_row)
+                + f" for the outputs {text(outputs)}. A target or an output is outside its domain: "
+                "look for a log, root or division of one, or for an overflow."
+            )
 
 
 def describe_error(error: Exception) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.scipy.sparse.linalg import gmres
 
 from jaxopt_bp._compile import full_precision
 from jaxopt_bp._jaxprs import hoist_constants
@@ -13,7 +14,7 @@ from jaxopt_bp._trees import PyTree, ravel_real, rounding_unit
 from jaxopt_bp.curvature import hessian as hessians
 
 _MOST_DENSE_PARAMETERS = 2000
-_COLUMNS_AT_ONCE = 32
+_COLUMNS_AT_ONCE = _KRYLOV_VECTORS = 32
 # A point is stationary if Newton's step changes no parameter by more than this share.
 _NEAR = 1e-4
 
@@ -25,20 +26,22 @@ def without_derivatives[T](function: Callable[[], T]) -> T:
 
 
 def attach_derivatives(
-    loss_fn: Callable[[PyTree], jax.Array],
+    loss_fn: Callable[[PyTree, PyTree], jax.Array],
     params: PyTree,
     loss: jax.Array,
     *,
     is_stationary: Any,
     is_minimiser: bool,
+    has_weights: bool,
 ) -> tuple[PyTree, jax.Array]:
     """Returns the minimum `params` and its `loss` unchanged, but implicitly differentiable.
 
     Unless the point `is_stationary`, Newton's step decides that, and if not the derivatives are
-    NaN. Nothing of them is traced until they are asked for.
+    NaN. Nothing of them is traced until they are asked for. The second argument of `loss_fn` is
+    the point at which any weights under `stop_gradient` are taken.
     """
     point, unravel = ravel_real(params)
-    function, constants = hoist_constants(lambda point: loss_fn(unravel(point)), point)
+    function, constants = hoist_constants(lambda *both: loss_fn(*map(unravel, both)), point, point)
 
     @jax.custom_jvp
     def minimum(point: jax.Array, loss: jax.Array, is_stationary: Any, constants: list) -> tuple:
@@ -57,13 +60,14 @@ def attach_derivatives(
 
         def implicitly(changed: dict[int, jax.Array]) -> tuple[jax.Array, jax.Array]:
             inputs = [changed.get(i, constant) for i, constant in enumerate(constants)]
-            gradient = hessians.gradient_of(lambda point: function(inputs, point), point)
+            gradient = lambda at: hessians.gradient_of(lambda x: function(inputs, x, at), at)(at)
+            solve = (_unsymmetric if has_weights else _symmetric)(divide)
             root = jax.lax.custom_root(gradient, point, lambda _, root: root, solve)
-            return root, function(inputs, root)
+            return root, function(inputs, root, root)
 
         with full_precision():
-            solve, is_near = _solver(
-                lambda x: function(fixed, x), here, loss, rounding_unit(params)
+            divide, is_near = _solver(
+                lambda x: function(fixed, x, here), here, loss, rounding_unit(params)
             )
             pick = lambda values: ({i: values[i] for i in varied},)
             changes = jax.jvp(implicitly, pick(constants), pick(tangents[3]))[1]
@@ -78,7 +82,7 @@ def attach_derivatives(
 def _solver(
     loss_fn: hessians.Function, point: jax.Array, loss: jax.Array, eps: float
 ) -> tuple[Callable, jax.Array]:
-    """The `tangent_solve` of `custom_root`, and whether `point` is near enough to stationary."""
+    """Division by the Hessian, and whether `point` is near enough to stationary."""
     gradient, product = hessians.derivatives(loss_fn, point)
     if len(point) <= _MOST_DENSE_PARAMETERS:
         hessian = hessians.dense_hessian(product, point, _COLUMNS_AT_ONCE)
@@ -102,7 +106,26 @@ def _solver(
     is_near &= jnp.sum(unexplained) <= _NEAR * (
         jnp.abs(loss) + jnp.sum((effects * size) ** 2) * _NEAR
     )
-    solve = lambda product, vector: jax.lax.custom_linear_solve(
+    return divide, is_near
+
+
+def _symmetric(divide: Callable) -> Callable:
+    """The `tangent_solve` of `custom_root`."""
+    return lambda product, vector: jax.lax.custom_linear_solve(
         product, vector, divide, symmetric=True
     )
-    return solve, is_near
+
+
+def _unsymmetric(divide: Callable) -> Callable:
+    """The same at a fixed point, where the weights move too. The Hessian preconditions it."""
+
+    def solve(product: Callable, vector: jax.Array) -> jax.Array:
+        eps, size = float(jnp.finfo(vector.dtype).eps), min(len(vector), _KRYLOV_VECTORS)
+        precondition = lambda vector: divide(None, vector)
+        found, _ = gmres(product, vector, M=precondition, tol=10 * eps, restart=size, maxiter=10)
+        error = precondition(product(found) - vector)
+        return jnp.where(
+            jnp.linalg.norm(error) <= eps**0.5 * jnp.linalg.norm(found), found, jnp.nan
+        )
+
+    return lambda product, vector: jax.lax.custom_linear_solve(product, vector, solve, solve)

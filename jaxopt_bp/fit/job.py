@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 from jaxopt_bp._bounds import Box
 from jaxopt_bp._data import as_arrays, check_indexes, check_orientation, count_rows
-from jaxopt_bp._trees import PyTree, is_array, working_dtype
+from jaxopt_bp._trees import PyTree, one_number
 from jaxopt_bp.fit.result import FitState
 from jaxopt_bp.fit.stopping import Goals
 from jaxopt_bp.objectives.objective import Objective
@@ -68,6 +67,14 @@ class Job(NamedTuple):
     def box(self) -> Box | None:
         return self.loss.box
 
+    @property
+    def seeks_fixed_point(self) -> bool:
+        """With weights under `stop_gradient` the loss may rise, and the last point is the best."""
+        return self.loss.has_weights
+
+    def anchored(self, params: PyTree) -> Job:
+        return self._replace(loss=self.loss.anchored(params))
+
     def inside(self, params: PyTree) -> PyTree:
         return params if self.box is None else self.box.project(params)
 
@@ -114,13 +121,13 @@ class Job(NamedTuple):
 
     def full_loss(self, params: PyTree) -> jax.Array:
         hint = " If these are residuals, wrap the function in bp.squared_error."
-        return _one_number(self.loss(params, self.data, self.args), "The loss", hint)
+        return one_number(self.loss(params, self.data, self.args), "The loss", hint)
 
     def validation_loss(self, params: PyTree) -> jax.Array | None:
         if self.validation is None:
             return None
         loss, data = self.validation
-        return _one_number(loss(params, data, None if data is None else self.args), "validation")
+        return one_number(loss(params, data, None if data is None else self.args), "validation")
 
 
 def choose_optimizer(loss: Callable, optimizer: Any) -> optax.GradientTransformationExtraArgs:
@@ -177,11 +184,3 @@ def on_device(job: Job) -> Job:
     """Copies the tables once, instead of once for each segment of the loop."""
     move = lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) and leaf.ndim else leaf
     return jax.tree.map(move, job)
-
-
-def _one_number(value: Any, name: str, hint: str = "") -> jax.Array:
-    is_number = is_array(value) or isinstance(value, int | float)
-    if not is_number or jnp.shape(value) != () or jnp.iscomplexobj(value):
-        found = jax.typeof(value) if is_number else f"a {type(value).__name__}"
-        raise TypeError(f"{name} must return one real number, not {found}.{hint}")
-    return jnp.asarray(value, working_dtype(value))

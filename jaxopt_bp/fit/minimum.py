@@ -355,7 +355,7 @@ def _follow_valley(
     promise = models.promise[0]
     return found.having_tried(points, jnp.where(is_lower, losses, jnp.inf))._replace(
         falls=found.falls | jnp.any(is_lower),
-        promises=is_valley & (promise > _LARGE_PROMISE) & (promise * place.loss > sure),
+        promises=is_valley & (promise > _LARGE_PROMISE) & (promise * jnp.abs(place.loss) > sure),
         is_lost=found.is_lost | jnp.any(lost),
         without_effect=found.without_effect | lost,
     )

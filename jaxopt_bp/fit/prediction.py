@@ -21,7 +21,7 @@ def check_default_precision(
     is_exact = setting in ("highest", "float32") or (
         not setting and default_device().platform == "cpu"
     )
-    traces = job.objective.traces if job.objective else (job.loss.loss,)
+    traces = job.objective.output_traces if job.objective else (job.loss.loss,)
     if is_exact or not any(isinstance(each, Traced) and _multiplies(each) for each in traces):
         return None
     rounded = float(_evaluate(job._replace(loss=retrace()).weighted(weights), params))

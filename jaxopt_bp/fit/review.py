@@ -39,7 +39,7 @@ class _Network(NamedTuple):
 def review(job: Job, run: Run, start: PyTree) -> Run:
     """Decides on a run that is TO_BE_CHECKED. Most least-squares fits need not compile this."""
     state, report = run.state, read_report(run.state.optimizer)
-    job = job.weighted(state.weights)
+    job = job.weighted(state.weights).anchored(state.params)
     network = _find_network(job, state.params)
     if report.info is None:
         # Any other optimizer may be sitting out a warm-up or an accumulation of gradients.
@@ -55,7 +55,7 @@ def review(job: Job, run: Run, start: PyTree) -> Run:
     verdict = _examine(job, run, report, start if restart is None else restart.start, network, True)
     verdict = verdict._replace(at_minimum=verdict.at_minimum & info.finite)
     decided = _decided(job, run, verdict, True, info.finite)
-    if restart is None or job.validation is not None:
+    if restart is None or job.validation is not None or job.seeks_fixed_point:
         return decided
     goes_on, anew = _try_again(job, run, info, restart, verdict)
     return optax.tree.where(goes_on & restart.is_allowed & ~report.regularized, anew, decided)

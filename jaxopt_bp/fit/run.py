@@ -137,7 +137,7 @@ def first_run(job: Job, state: FitState, best: Any) -> Run:
         without_effect=no_names(),
     )
     # A minibatch fit that was cut between two evaluations must not gain one by it.
-    noted = note_best(run, state.step % job.evaluate_every == 0)
+    noted = note_best(run, state.step % job.evaluate_every == 0, job.seeks_fixed_point)
     since_best = jnp.minimum(noted.state.since_best, run.state.since_best)
     return noted._replace(state=noted.state._replace(since_best=since_best))
 
@@ -154,12 +154,15 @@ def resumed_run(run: Run) -> Run:
     return run._replace(status=jnp.int32(RUNNING), progress=initial_progress(run.loss))
 
 
-def note_best(run: Run, counts: Any = True) -> Run:
-    """If this evaluation `counts`, it becomes the best one or uses up patience."""
+def note_best(run: Run, counts: Any = True, is_onward: Any = False) -> Run:
+    """If this evaluation `counts`, it becomes the best one or uses up patience.
+
+    Without validation, a point that `is_onward` is the best whatever its loss.
+    """
     state, score = run.state, _score(run.state, run.loss, run.validation)
     if run.validation is None:
         ranks_higher = (score <= state.best_score) | read_report(state.optimizer).regularized
-        is_best = counts & jnp.isfinite(score) & ranks_higher
+        is_best = counts & jnp.isfinite(score) & (ranks_higher | is_onward)
     else:
         is_best = counts & (score < state.best_score)
     best_params, best_score, best_loss, since_best = optax.tree.where(

@@ -63,7 +63,7 @@ class Sampling(NamedTuple):
         """
         has_all, evaluations = self.growth * first_share >= 1 - 1e-6, self.evaluations + 1
         least_gain = jnp.fmax(_LEVEL, (self.first / loss) ** _DIMINISHING - 1)
-        is_flat = ~(jnp.abs(loss) * least_gain < self.mark - loss)
+        is_flat = ~(jnp.abs(loss) * least_gain < jnp.abs(self.mark - loss))
         overfits = ~has_all & (_FAST * loss > self.mark) & (loss > _OVERFIT * own_loss)
         # More rows do not help on a plateau, unless it lasts.
         period = jnp.where(is_flat & ~overfits, _PLATEAU, _SHORT_PERIOD)

@@ -16,7 +16,7 @@ from jaxopt_bp._placement import beside, is_spread
 from jaxopt_bp._report import read_on_host, reports_loss
 from jaxopt_bp._trees import PyTree, is_array
 from jaxopt_bp.fit import loop
-from jaxopt_bp.fit.diagnosis import describe_error, locate_non_finite
+from jaxopt_bp.fit.diagnosis import check_domain, describe_error, locate_non_finite
 from jaxopt_bp.fit.job import Job, on_device
 from jaxopt_bp.fit.prediction import check_default_precision
 from jaxopt_bp.fit.progress_bar import progress_bar
@@ -153,6 +153,8 @@ class _Fit:
         if self._needs_repairs(run):
             self._job, self._stepping = job.with_repairs(), None
             run = start(self._job, state, is_resumed, self._first_run)
+        if _host(run.status) == Status.NON_FINITE and not is_resumed:
+            check_domain(job, run.state.params)
         is_finite = run.validation is None or np.isfinite(run.validation)
         if not is_finite and _host(run.status) != Status.NON_FINITE:
             loss, data = job.validation  # pyright: ignore[reportGeneralTypeIssues]

@@ -18,6 +18,7 @@ from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.result import Status
 from jaxopt_bp.fit.run import Run, note_best, value_and_grad
 from jaxopt_bp.fit.stopping import RUNNING, TO_BE_CHECKED, decide, total_size
+from jaxopt_bp.objectives.convex import Convex
 
 
 def with_optimizer(job: Job, optimizer: Any, run: Run) -> Job:
@@ -54,7 +55,7 @@ def evaluate(job: Job, run: Run) -> Run:
     """Evaluates a minibatch fit on all its data."""
     params = run.state.params
     run = run._replace(loss=job.full_loss(params), validation=job.validation_loss(params))
-    return note_best(run)
+    return note_best(run, is_onward=job.seeks_fixed_point)
 
 
 def status_of(job: Job, run: Run, **findings: Any) -> jax.Array:
@@ -86,12 +87,22 @@ def _full_step(job: Job, before: Run) -> Run:
     points = (before.state.params, before.loss), (params, run.loss)
     progress = run.progress.after(job.goals, *points, **findings)
     run = run._replace(validation=job.validation_loss(params), progress=progress)
-    run = note_best(_count(run, counts), counts)
+    run = note_best(_count(run, counts), counts, _is_onward(job, before, run))
     if report.info is not None:
         return _after_own_test(job, run, report, finite)
     status = status_of(job, run, finite=finite)
     is_due = (status == RUNNING) & progress.has_stagnated
     return run._replace(status=jnp.where(is_due, TO_BE_CHECKED, status))
+
+
+def _is_onward(job: Job, before: Run, run: Run) -> Any:
+    """Whether the new point is the best, even if its loss is not the lowest."""
+    is_convex = job.objective is not None and isinstance(job.objective.criterion, Convex)
+    if job.seeks_fixed_point or not (is_convex and reports_loss(run.state.optimizer)):
+        return job.seeks_fixed_point
+    # The method resolves gains that the rounding of a likelihood's sum hides.
+    is_rounding = run.loss - before.loss <= rounding_unit(run.loss) ** 0.5 * jnp.abs(run.loss)
+    return is_rounding & (before.loss == before.best_loss)
 
 
 def _after_own_test(job: Job, run: Run, report: Report, finite: jax.Array) -> Run:
@@ -105,7 +116,7 @@ def _after_own_test(job: Job, run: Run, report: Report, finite: jax.Array) -> Ru
     is_due = ((status == Status.STALLED) & ended & ~at_minimum) | (
         (status == Status.NON_FINITE) & (run.steps > 0)
     )
-    if report.restart is not None and job.validation is None:
+    if report.restart is not None and job.validation is None and not job.seeks_fixed_point:
         is_due |= report.restart.is_overdue & (status == RUNNING) & ~report.regularized
         is_due |= report.restart.is_second & (status != RUNNING) & ~(run.loss <= run.best_loss)
     return run._replace(status=jnp.where(is_due, TO_BE_CHECKED, status), at_minimum=at_minimum)
@@ -165,7 +176,7 @@ def _move(
         )
     if grad is not None:
         keywords.update(value=value, grad=grad)
-    keywords.update(value_fn=loss_fn, data=data, args=job.args)
+    keywords.update(value_fn=loss_fn.anchored(state.params), data=data, args=job.args)
     if states.takes_full_params(state.optimizer):
         keywords.update(full_params=state.params)
     if job.box is not None and states.keeps_to_bounds(state.optimizer, job.box):
@@ -188,7 +199,7 @@ def _next_value_and_grad(job: Job, run: Run, report: Report) -> tuple[jax.Array,
     afresh = lambda: value_and_grad(job.full_loss, run.state.params)
     stored = report.value_and_grad
     is_complex = any(map(jnp.iscomplexobj, jax.tree.leaves(stored)))
-    if stored is None or stored[0].dtype != run.loss.dtype or is_complex:
+    if stored is None or stored[0].dtype != run.loss.dtype or is_complex or job.seeks_fixed_point:
         return afresh()
     return jax.lax.cond(any_in_batch(~jnp.isfinite(stored[0])), afresh, lambda: stored)
 

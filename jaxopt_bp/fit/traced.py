@@ -86,11 +86,12 @@ def fit_traced(
 
     is_minimum = run.at_minimum & (job.validation is None)
     best, loss = attach_derivatives(
-        lambda params: job.full_loss(held(params)),
+        lambda params, anchor: job.anchored(held(anchor)).full_loss(held(params)),
         run.state.best_params,
         run.best_loss,
         is_stationary=assume_stationary | (is_minimum & jnp.logical_not(report.regularized)),
         is_minimiser=report.evidence is None,
+        has_weights=job.seeks_fixed_point,
     )
     status = jnp.where(run.status == RUNNING, jnp.int32(Status.MAX_STEPS), run.status)
     params, ending = Mixed(set_aside.complete(held(best))), (run.steps, status, run.at_minimum)

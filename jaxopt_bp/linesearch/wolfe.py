@@ -1,6 +1,6 @@
 """A lean search for a step that meets the strong Wolfe conditions."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,14 @@ from jaxopt_bp.linesearch.derivatives import value_at
 from jaxopt_bp.linesearch.rounding import rounding_error
 from jaxopt_bp.linesearch.vectors import along, dot, scalar, widen, zeros_like
 from jaxopt_bp.linesearch.zoom import Point, zoom
+
+# For directions that have the right length.
+QUASI_NEWTON: dict[str, Any] = {
+    "curv_rtol": 0.9,
+    "first_trial": "one",
+    "max_trials": 20,
+    "trust_slopes": True,
+}
 
 
 class ScaleByWolfeLinesearchState(NamedTuple):
@@ -90,8 +98,8 @@ def scale_by_wolfe_linesearch(
     check_budget("max_trials", max_trials)
     return transformation(
         "scale_by_wolfe_linesearch",
-        _init,
-        _rule,
+        initial_state,
+        search,
         needs=("params", "value", "grad", "value_fn"),
         curv_rtol=curv_rtol,
         first_trial=first_trial,
@@ -100,7 +108,7 @@ def scale_by_wolfe_linesearch(
     )
 
 
-def _init(params: PyTree, **_: object) -> ScaleByWolfeLinesearchState:
+def initial_state(params: PyTree, **_: object) -> ScaleByWolfeLinesearchState:
     check_params(params)
     return ScaleByWolfeLinesearchState(
         learning_rate=state_scalar(1, params),
@@ -111,7 +119,7 @@ def _init(params: PyTree, **_: object) -> ScaleByWolfeLinesearchState:
     )
 
 
-def _rule(
+def search(
     updates: PyTree,
     state: ScaleByWolfeLinesearchState,
     params: PyTree,

@@ -1,12 +1,13 @@
 """How one example's outputs `z` become a loss, and the curvature that LM gives that loss.
 
 A criterion stands for the Gauss-Newton matrix JᵀBᵀBJ of half its value, with J the Jacobian of `z`
-and B = diag(`row_scale`)·`centre`.
+and B its `root`. Those here know theirs, and `convex` finds one for any other.
 """
 
+import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,24 +21,69 @@ ROBUST_KINDS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Squares:
-    """The sum of squares."""
+class Root(NamedTuple):
+    """B·z = coupling·(scale ∘ (z - shares·z)). What is None is left out.
 
+    Attributes:
+      inverse: That of `coupling`, transposed.
+    """
+
+    scale: jax.Array
+    shares: jax.Array | None = None
+    coupling: jax.Array | None = None
+    inverse: jax.Array | None = None
+
+    def times(self, z: jax.Array) -> jax.Array:
+        z = self.scale * (z if self.shares is None else z - jnp.sum(self.shares * z))
+        return z if self.coupling is None else jnp.sum(self.coupling * z[None], 1)
+
+    def residuals(self, slopes: jax.Array) -> jax.Array:
+        """The u for which Bᵀu is half of these `slopes` of the loss."""
+        u = slopes / 2 / self.scale
+        return u if self.inverse is None else jnp.sum(self.inverse * u[None], 1)
+
+
+class Criterion(abc.ABC):
+    """A smooth loss of one example's outputs.
+
+    Attributes:
+      is_likelihood: It is a negative log-likelihood, where others have a noise level to estimate.
+      function_name: What its users call the function that gives the outputs.
+    """
+
+    is_likelihood, function_name = True, "outputs_fn"
+
+    @abc.abstractmethod
     def value(self, z: jax.Array, example: Any, unit: Any = 1.0) -> jax.Array:
         """The loss over unit², which must not underflow where the loss itself does."""
-        return jnp.sum(jnp.square(z / unit))
 
-    def row_scale(self, z: jax.Array) -> jax.Array:
-        return jnp.ones_like(z)
+    @abc.abstractmethod
+    def root(self, z: jax.Array, example: Any) -> Root: ...
 
-    def centre(self, z: jax.Array) -> jax.Array:
-        return z
+    def slopes(self, z: jax.Array, example: Any) -> jax.Array:
+        return jax.grad(self.value)(z, example)
+
+    def residuals(self, z: jax.Array, example: Any, root: Root) -> jax.Array:
+        """At any outputs, for the `root` of a linear model."""
+        return root.residuals(self.slopes(z, example))
 
     def num_terms(self, num_outputs: int) -> int:
-        """What `reduction="mean"` divides by."""
-        return num_outputs
+        """What `reduction="mean"` divides each example's loss by."""
+        return 1 if self.is_likelihood else num_outputs
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Squares(Criterion):
+    """The sum of squares."""
+
+    is_likelihood, function_name = False, "residual"
+
+    def value(self, z: jax.Array, example: Any, unit: Any = 1.0) -> jax.Array:
+        return jnp.sum(jnp.square(z / unit))
+
+    def root(self, z: jax.Array, example: Any) -> Root:
+        return Root(jnp.ones_like(z))
 
 
 @jax.tree_util.register_dataclass
@@ -52,9 +98,9 @@ class Robust(Squares):
         scale = jnp.asarray(self.scale, z.dtype)
         return (scale / unit) ** 2 * self._of_squares((z / scale) ** 2)
 
-    def row_scale(self, z: jax.Array) -> jax.Array:
+    def root(self, z: jax.Array, example: Any) -> Root:
         slope = jax.grad(self._of_squares)((z / jnp.asarray(self.scale, z.dtype)) ** 2)
-        return jnp.sqrt(jnp.maximum(slope, jnp.finfo(z.dtype).tiny ** 0.5))
+        return Root(positive_root(slope))
 
     def _of_squares(self, squares: jax.Array) -> jax.Array:
         return jnp.sum(ROBUST_KINDS[self.kind](squares))
@@ -62,8 +108,10 @@ class Robust(Squares):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class CrossEntropy:
-    """Softmax cross-entropy of logits, whose Hessian diag(p) - ppᵀ is 2BᵀB."""
+class CrossEntropy(Criterion):
+    """Softmax cross-entropy of logits, whose Hessian is diag(p) - ppᵀ."""
+
+    function_name = "logits_fn"
 
     def value(self, z: jax.Array, example: Any, unit: Any = 1.0) -> jax.Array:
         label = example[1].reshape(())
@@ -73,14 +121,11 @@ class CrossEntropy:
         value = optax.softmax_cross_entropy_with_integer_labels(z, index)
         return jnp.where(valid, value / unit / unit, jnp.nan)
 
-    def row_scale(self, z: jax.Array) -> jax.Array:
-        return jnp.sqrt(jnp.maximum(jax.nn.softmax(z), jnp.finfo(z.dtype).tiny ** 0.5) / 2)
-
-    def centre(self, z: jax.Array) -> jax.Array:
-        return z - jnp.sum(jax.lax.stop_gradient(jax.nn.softmax(z)) * z)
-
-    def num_terms(self, num_outputs: int) -> int:
-        return 1
+    def root(self, z: jax.Array, example: Any) -> Root:
+        shares = jax.nn.softmax(z)
+        return Root(positive_root(shares / 2), shares)
 
 
-type Criterion = Squares | CrossEntropy
+def positive_root(curvature: jax.Array) -> jax.Array:
+    """Its square root, kept where a slope can be divided by it."""
+    return jnp.sqrt(jnp.maximum(curvature, jnp.finfo(curvature.dtype).tiny ** 0.5))

@@ -1,5 +1,6 @@
 """The public objectives."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 
 from jaxopt_bp._checks import check_choice, check_range
 from jaxopt_bp._trees import PyTree
+from jaxopt_bp.objectives.convex import Convex
 from jaxopt_bp.objectives.criteria import ROBUST_KINDS, Criterion, CrossEntropy, Robust, Squares
+from jaxopt_bp.objectives.group import Group
 from jaxopt_bp.objectives.objective import Objective
-from jaxopt_bp.objectives.term import Group
 
 _MOST_GROUPS = 256
 
@@ -114,6 +116,52 @@ def cross_entropy(
       0.6931
     """
     return _objective(CrossEntropy(), logits_fn, weights, reduction, weight_decay, True)
+
+
+def convex_loss(
+    outputs_fn: Functions,
+    loss_fn: Functions,
+    *,
+    weights: Mapping[str, Any] | None = None,
+    reduction: str = "sum",
+    weight_decay: PyTree = 0.0,
+    per_example: bool | Mapping[str, bool] = True,
+) -> Objective:
+    """Any smooth loss of a model's outputs: Σ loss_fn(outputs_fn(params, example), example).
+
+    It suits a negative log-likelihood or an energy. Levenberg-Marquardt uses JᵀHJ, for the
+    Jacobian J of the outputs and the Hessian H of `loss_fn` in them. Where H is indefinite, it
+    keeps the size of the diagonal and shrinks or drops the rest. The gradient is always the true
+    one. Give `loss_fn` all that is convex, such as a link function, and `outputs_fn` the rest.
+
+    The other arguments are those of `squared_error`; "mean" divides by the number of examples.
+
+    Args:
+      outputs_fn: Called as the residual of `squared_error` is. It returns an array or a pytree.
+      loss_fn: `loss_fn(outputs, example)` returns a scalar for ONE example. It gets `args` last if
+        it has a place for them, and without data needs no example. With groups it may be a dict.
+        It may couple 512 outputs, and sum a function of any number of them.
+
+    Examples:
+      >>> import jax.numpy as jnp, jaxopt_bp as bp
+      >>> log_rate = lambda p, row: p[0] + p[1] * row[0]
+      >>> poisson = lambda z, row: jnp.exp(z) - row[1] * z
+      >>> data = ([0, 0, 1, 1], [1, 3, 5, 7])
+      >>> a, b = bp.fit(bp.convex_loss(log_rate, poisson), jnp.zeros(2), data).params
+      >>> print(f"{jnp.exp(a):.2f} {jnp.exp(a + b):.2f}")
+      2.00 6.00
+    """
+    objective = _objective(Convex(), outputs_fn, weights, reduction, weight_decay, per_example)
+    names = [group.name for group in objective.groups]
+    named: Any = loss_fn if isinstance(loss_fn, Mapping) else dict.fromkeys(names, loss_fn)
+    if set(named) != set(names):
+        raise ValueError(
+            f"loss_fn has the groups {list(named)}, so outputs_fn must be a dict with those keys."
+        )
+    if not all(map(callable, named.values())):
+        raise TypeError(f"loss_fn must be a function, or a dict of functions, not {loss_fn!r}.")
+    groups = (dataclasses.replace(group, loss_fn=named[group.name]) for group in objective.groups)
+    return dataclasses.replace(objective, groups=tuple(groups))
 
 
 def _objective(

@@ -129,7 +129,12 @@ def check_residual(program: Program, num_params: int, num_rows: int, name: str) 
 
 def check_plain_loss(loss_fn: Callable[[PyTree], Any], params: PyTree) -> None:
     program = Program(loss_fn, params)
-    _check_broadcasts(program, program.downstream(program.inputs), _SQUARING, "The loss")
+    check_loss_broadcasts(program, program.inputs, "The loss")
+
+
+def check_loss_broadcasts(program: Program, varied: list[int], name: str) -> None:
+    """For the `program` of a scalar loss, whose `varied` inputs are not data."""
+    _check_broadcasts(program, program.downstream(varied), _SQUARING, name)
 
 
 class _Slip(NamedTuple):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_bp._checks import check_range
-from jaxopt_bp._compile import Traced, arrays_only, full_precision, jit_arrays
+from jaxopt_bp._compile import Mixed, Traced, arrays_only, full_precision, jit_arrays
 from jaxopt_bp._data import as_arrays, as_traced
 from jaxopt_bp._derivatives import may_need_repair
 from jaxopt_bp._trees import (
@@ -23,9 +23,10 @@ from jaxopt_bp._trees import (
 )
 from jaxopt_bp.objectives.balance import balancing_factors
 from jaxopt_bp.objectives.criteria import Criterion
+from jaxopt_bp.objectives.group import Group, Traces, bind_group, trace_group
 from jaxopt_bp.objectives.leaves import learnable_leaves, misread_starts, refuse_start
 from jaxopt_bp.objectives.samplers import first_draw
-from jaxopt_bp.objectives.term import WHOLE_BYTES, Group, Term, bind_group, trace_group
+from jaxopt_bp.objectives.term import WHOLE_BYTES, Term
 
 _STATIC = {"static": True}
 # Up to these sizes, a program that cannot pause is compiled ready to repair derivatives. On a
@@ -38,8 +39,8 @@ _FEW_PARAMETERS, _FEW_ROWS, _FEW_OPERATIONS = 32, 200_000, 500
 class Objective:
     """A scalar loss that also tells Levenberg-Marquardt its residuals.
 
-    Make one with `squared_error`, `robust_error` or `cross_entropy`. It is a pytree whose
-    functions are static and whose numbers are traced, so it can be an argument of `jax.jit`.
+    Make one with `squared_error`, `robust_error`, `cross_entropy` or `convex_loss`. It is a pytree
+    whose functions are static and whose numbers are traced, so it can be an argument of `jax.jit`.
     """
 
     criterion: Criterion
@@ -48,7 +49,9 @@ class Objective:
     groups: tuple[Group, ...] = dataclasses.field(metadata=_STATIC)
     reduction: str = dataclasses.field(metadata=_STATIC)
     # A copy made by `traced` has these in place of its functions.
-    traces: tuple[Traced, ...] = ()
+    traces: tuple[Traces, ...] = ()
+    # The parameters at which its weights under `stop_gradient` are held, if they are.
+    anchor: Mixed | None = None
     # As in `Term`, and its `losses`.
     repairs: bool = dataclasses.field(default=False, metadata=_STATIC)
     budget: int = dataclasses.field(default=WHOLE_BYTES, metadata=_STATIC)
@@ -127,6 +130,20 @@ class Objective:
     def has_groups(self) -> bool:
         return self.groups[0].name is not None
 
+    @property
+    def has_weights(self) -> bool:
+        """Of a traced objective, whether it has weights under `stop_gradient`."""
+        return any(each.has_weights for each in self.traces)
+
+    @property
+    def output_traces(self) -> tuple[Traced, ...]:
+        return tuple(each.outputs for each in self.traces)
+
+    def anchored(self, params: PyTree) -> Objective:
+        """A traced objective whose weights stay as they are at `params`, or with None do not."""
+        anchor = None if params is None else arrays_only(params)
+        return dataclasses.replace(self, anchor=Mixed(anchor)) if self.has_weights else self
+
     def traced(
         self, params: PyTree, parts: list[PyTree], args: PyTree, precision: Any = full_precision
     ) -> Objective:
@@ -136,7 +153,7 @@ class Objective:
         pairs = zip(self.groups, parts, strict=True)
         with precision():
             traces = tuple(trace_group(g, self.criterion, params, part, args) for g, part in pairs)
-        groups = tuple(dataclasses.replace(group, function=None) for group in self.groups)
+        groups = tuple(dataclasses.replace(g, function=None, loss_fn=None) for g in self.groups)
         return dataclasses.replace(self, groups=groups, traces=traces)
 
     def for_update(
@@ -145,7 +162,7 @@ class Objective:
         """This objective and its keywords, ready to update the leaves that are visible."""
         parts, args = self.split(data), as_traced(args)
         trace = lambda params: self.traced(params, parts, args)
-        for place in misread_starts(params, is_visible, lambda params: trace(params).traces):
+        for place in misread_starts(params, is_visible, lambda params: trace(params).output_traces):
             refuse_start(params, place, "pass it in args")
         data = None if data is None else self.join(parts)
         return trace(params), {"data": data, "args": arrays_only(args)}
@@ -155,7 +172,7 @@ class Objective:
         size = sum(leaf.size for leaf in jax.tree.leaves(params) if is_inexact_array(leaf))
         rows = max((len(leaf) for leaf in jax.tree.leaves(data) if leaf.ndim), default=0)
         is_small = size <= _FEW_PARAMETERS and rows <= _FEW_ROWS
-        programs = (traced.read()[0] for traced in self.traces)
+        programs = (traced.read()[0] for traced in self.output_traces)
         return is_small and any(
             may_need_repair(p) and p.length <= _FEW_OPERATIONS for p in programs
         )
@@ -189,9 +206,12 @@ class Objective:
         """The traced groups on their data `parts`, as functions of the parameter `leaves`."""
         terms = []
         entries = zip(self.groups, self.traces, self.weights, parts, strict=True)
-        for group, traced, weight, part in entries:
-            inputs, count = (part, args), traced.output_types[1].tree
-            term = bind_group(group, traced, self.criterion, rebuild, leaves, inputs, self.repairs)
+        for group, traces, weight, part in entries:
+            count, how = (
+                traces.outputs.output_types[1].tree,
+                (self.repairs, self.anchor and self.anchor.tree),
+            )
+            term = bind_group(group, traces, self.criterion, rebuild, leaves, (part, args), *how)
             weight = jnp.asarray(weight, term.weight.dtype)
             if self.reduction == "mean":
                 weight /= float(term.num_rows * self.criterion.num_terms(count))

@@ -49,22 +49,39 @@ class Restricted:
     Attributes:
       repairs: A plain function's derivatives are repaired. An objective knows that itself.
       box: The bounds on the trainable parameters, or None. Held elements have no derivative.
+      anchor: The full parameters at which a plain function's weights are held, or None.
     """
 
     loss: Objective | Traced
     set_aside: SetAside
     repairs: bool = dataclasses.field(default=False, metadata=_STATIC)
     box: Box | None = None
+    anchor: Mixed | None = None
 
     def __call__(self, params: PyTree, data: PyTree = None, args: PyTree = None) -> jax.Array:
         leaves, structure = jax.tree.flatten(params if self.box is None else self.box.fixed(params))
-        function = lambda leaves: self.loss(self.complete(structure.unflatten(leaves)), data, args)
+        loss: Any = self.loss
+        loss = loss if self.anchor is None else functools.partial(loss.holding, self.anchor.tree)
+        function = lambda leaves: loss(self.complete(structure.unflatten(leaves)), data, args)
         if self.repairs:
             return repairing(function, leaves, find_modes(function, leaves))
         return function(leaves)
 
     def complete(self, params: PyTree) -> PyTree:
         return self.set_aside.complete(params)
+
+    @property
+    def has_weights(self) -> bool:
+        return self.loss.has_weights
+
+    def anchored(self, params: PyTree) -> Restricted:
+        """As `Objective.anchored`, for the trainable parameters."""
+        if not self.has_weights:
+            return self
+        full = None if params is None else self.complete(params)
+        if isinstance(self.loss, Objective):
+            return dataclasses.replace(self, loss=self.loss.anchored(full))
+        return dataclasses.replace(self, anchor=Mixed(full))
 
     def for_update(self, *_: Any, **keywords: Any) -> tuple[Restricted, dict[str, Any]]:
         return self, keywords
@@ -96,7 +113,7 @@ def restrict(
 def tracing(loss: Callable, data: PyTree, args: PyTree) -> Tracing:
     def traces(params: PyTree) -> tuple[Traced, ...]:
         traced = _trace(loss, params, data, args, None, full_precision)
-        return traced.traces if isinstance(traced, Objective) else (traced,)
+        return traced.output_traces if isinstance(traced, Objective) else (traced,)
 
     return traces
 
@@ -146,6 +163,7 @@ def find_objective(method: str, value_fn: Any) -> tuple[Objective, Callable[[PyT
             f"{method} needs the residuals, which a plain loss function hides. Write "
             "residual(params, example) for one example and pass "
             "loss = bp.squared_error(residual) itself as the loss, with data= beside it. "
-            "For any other scalar function use bp.conjugate_gradient() or optax.lbfgs()."
+            "For a likelihood or an energy there is bp.convex_loss, and for any other scalar "
+            "function bp.bfgs()."
         )
     return value_fn, complete

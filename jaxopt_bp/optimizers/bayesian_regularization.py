@@ -201,7 +201,7 @@ def _step(
     weight_decay = problem.tree_of(list(rates), lambda _: jnp.zeros_like(rates[0]))
 
     # The evidence of other data, or of a run that has ended, is no yardstick.
-    is_same_data = jnp.isclose(model.to_loss(model.loss), state.info.loss, rtol=1e-3, atol=0)
+    is_same_data = jnp.isclose(model.to_loss(model.loss) + model.offset, state.info.loss, 1e-3, 0)
     rises = ~(found.log_evidence <= state.log_evidence + _LEAST_RISE * layout.is_network)
     rises |= ~is_same_data | state.info.stalled
     best = jnp.where(rises, jnp.nan_to_num(found.log_evidence, nan=-jnp.inf), state.log_evidence)
@@ -226,5 +226,5 @@ def _rates_after_warm_up(
     has_signal = (explained > model.data_loss) | (inner.count >= most)
     has_slowed = (inner.count >= least) & (2 * inner.info.loss >= model.to_loss(model.loss))
     # Logits have no units to find, and on separable data would grow without end.
-    is_over = inner.info.stalled | (has_signal & (has_slowed | evidence.classifies(model)))
+    is_over = inner.info.stalled | (has_signal & (has_slowed | evidence.is_likelihood(model)))
     return jnp.where(is_over, evidence.first_rates(model, factors, explained), 0)

@@ -58,7 +58,7 @@ def evaluate(
     """The trial of `step`, cut short at any bounds, and the residuals after it."""
     step = model.inside(step)
     loss, residuals = model.evaluate(step)
-    gain = model.loss - regularization.merit(loss, step)
+    gain = model.origin - regularization.merit(loss, step)
     return Trial(step, loss, gain.astype(step.dtype)), residuals
 
 

@@ -31,15 +31,17 @@ def dense_hessian(
     return jnp.where(free[:, None] & free[None, :], hessian, apart)
 
 
-def check_memory(name: str, params: PyTree, memory_limit: int | None, advice: str) -> None:
+def check_memory(
+    name: str, params: PyTree, memory_limit: int | None, advice: str, copies: int = _MATRICES_HELD
+) -> None:
     if memory_limit is None:
         memory_limit = _DEFAULT_MEMORY_LIMIT
     check_count("memory_limit", memory_limit, least=1)
     count = size(params)
-    needed = _MATRICES_HELD * count**2 * working_dtype(params).itemsize
+    needed = copies * count**2 * working_dtype(params).itemsize
     if needed > memory_limit:
         raise ValueError(
-            f"{name} would factor a {count:,} × {count:,} Hessian for these {count} parameters, "
+            f"{name} would hold a {count:,} × {count:,} Hessian for these {count} parameters, "
             f"which takes about {needed / 2**30:.3g} GiB; memory_limit is "
             f"{memory_limit / 2**30:.3g} GiB. {advice}, or raise memory_limit (in bytes)."
         )

@@ -8,7 +8,6 @@ import numpy as np
 import optax
 
 from jaxopt_bp.curvature import LinearModel, System
-from jaxopt_bp.objectives.criteria import CrossEntropy
 from jaxopt_bp.optimizers.damping import output_unit
 from jaxopt_bp.optimizers.least_squares import Regularization, reported_loss
 
@@ -48,8 +47,8 @@ def blank_estimates(rates: jax.Array) -> Estimates:
     return Estimates(rates, rates, unknown, unknown, unknown, unknown, jnp.array(False))
 
 
-def classifies(model: LinearModel) -> bool:
-    return isinstance(model.problem.objective.criterion, CrossEntropy)
+def is_likelihood(model: LinearModel) -> bool:
+    return model.problem.objective.criterion.is_likelihood
 
 
 def decay_factors(model: LinearModel, decaying: jax.Array) -> jax.Array:
@@ -66,8 +65,8 @@ def explained_loss(model: LinearModel) -> jax.Array:
     """About how much of the targets' variation the model has taken up."""
     is_output = model.layout.in_output_layer
     weights = jnp.where(is_output, model.point, 0) if is_output.any() else model.point
-    if classifies(model):  # Saturated logits have no curvature to show what they explain.
-        return jnp.maximum(model.evaluate(-weights)[0] - model.loss, 0)
+    if is_likelihood(model):  # Saturated logits have no curvature to show what they explain.
+        return jnp.maximum(model.evaluate(-weights)[0] - model.origin, 0)
     outputs = model.predict(optax.tree.zeros_like(model.residuals), weights)
     return model.devices.total(jnp.sum((z - jnp.mean(z, 1, keepdims=True)) ** 2) for z in outputs)
 
@@ -75,7 +74,7 @@ def explained_loss(model: LinearModel) -> jax.Array:
 def first_rates(model: LinearModel, factors: jax.Array, explained: jax.Array) -> jax.Array:
     """Decays whose penalty is less than the `explained` loss, so that the fit keeps that."""
     layout, decaying = model.layout, jnp.sign(factors)
-    share = _FIRST_PENALTY_ON_LOGITS if classifies(model) else _FIRST_PENALTY
+    share = _FIRST_PENALTY_ON_LOGITS if is_likelihood(model) else _FIRST_PENALTY
     penalty = share * reported_loss(model, jnp.maximum(explained, model.data_loss))
     squares = _by_class(model, factors * layout.flatten(layout.leaves) ** 2)
     squares = jnp.where(squares > 0, squares / _by_class(model, decaying), 1)
@@ -103,9 +102,9 @@ def estimate(
     determined = jnp.maximum(_by_class(model, jnp.sign(factors) * leverages), 0)
     count, data_loss = float(sum(model.lengths)), reported_loss(model, model.data_loss)
     total = data_loss + rates @ layout.leaf_sums(squares)
-    if classifies(model):
+    if is_likelihood(model):
         variance, noise = model.mean_weight / 2, jnp.zeros_like(total)
-        misfit = 2 * total / model.mean_weight
+        misfit = 2 * (total + model.offset) / model.mean_weight
     else:
         variance = data_loss / jnp.maximum(count - effective, 1e-3)
         noise, misfit = jnp.sqrt(variance / model.mean_weight), count * jnp.log(total)

@@ -1,4 +1,4 @@
-"""The default for a plain function: Optax's L-BFGS, on the parameters that bounds leave free."""
+"""The default for a large plain function: Optax's L-BFGS, on the parameters that bounds leave free."""
 
 import functools
 from typing import Any
@@ -11,13 +11,13 @@ from jaxopt_bp._bounds import Box
 from jaxopt_bp._contract import Sealed
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.linesearch.vectors import dot
-from jaxopt_bp.linesearch.wolfe import scale_by_wolfe_linesearch
+from jaxopt_bp.linesearch.wolfe import QUASI_NEWTON, scale_by_wolfe_linesearch
 
 
 @functools.cache
 def lbfgs() -> Sealed:
     """Newton is sooner on smooth losses, but is slow at kinks and cannot pass through callbacks."""
-    search = scale_by_wolfe_linesearch(curv_rtol=0.9, first_trial="one", trust_slopes=True)
+    search = scale_by_wolfe_linesearch(**QUASI_NEWTON)
     direction = optax.GradientTransformationExtraArgs(optax.scale_by_lbfgs().init, _precondition)
     return Sealed(*optax.chain(direction, optax.scale(-1.0), search))
 

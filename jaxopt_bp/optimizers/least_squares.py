@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxopt_bp._batching import in_blocks
 from jaxopt_bp._bounds import is_blocked
@@ -14,6 +15,7 @@ from jaxopt_bp._report import StepInfo
 from jaxopt_bp._trees import PyTree, working_dtype
 from jaxopt_bp.curvature import LinearModel, Share, bind, find_hardware, linearize, make_plan
 from jaxopt_bp.curvature.sharding import Devices, on_devices, place_like
+from jaxopt_bp.objectives.convex import Convex
 from jaxopt_bp.objectives.restricted import find_objective
 from jaxopt_bp.optimizers.frozen import free_leaves
 
@@ -107,7 +109,20 @@ def on_linear_model[S](
 
     shared = call._replace(keywords={}, grad=None), keywords.get("args"), operands
     updates, state = on_devices(run, objective, params, keywords.get("data"), shared)
-    return place_like(updates, params), state
+    updates = place_like(updates, params)
+    if objective.has_weights or isinstance(objective.criterion, Convex):
+        state = _with_true_loss(state, call, params, updates)
+    return updates, state
+
+
+def _with_true_loss[S](state: S, call: Call, params: PyTree, updates: PyTree) -> S:
+    """The trials were judged with held weights, or from another level than the user's."""
+    move = optax.apply_updates if call.box is None else call.box.moved
+    loss = call.anchored(None).loss(move(params, updates))
+    loss = jnp.where(jnp.isnan(loss), jnp.inf, loss).astype(working_dtype(params))
+    is_info = lambda node: isinstance(node, StepInfo)
+    tell = lambda node: node._replace(loss=loss) if is_info(node) else node
+    return jax.tree.map(tell, state, is_leaf=is_info)
 
 
 def read_regularization(model: LinearModel, updates: PyTree, grad: PyTree) -> Regularization:

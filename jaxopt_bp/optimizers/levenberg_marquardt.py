@@ -304,7 +304,7 @@ def damped_update(
     last_step, damping = regularization.masked(model.from_step(state.last_step)), state.damping
     carried = None if settings.corrects is False else settings.corrects * last_step
     if settings.schedule == "minibatch":
-        change = rules.after_fresh_batch(model.evaluate(-last_step)[0], model.loss, state.count)
+        change = rules.after_fresh_batch(model.evaluate(-last_step)[0], model.origin, state.count)
         damping, carried = damping * change.astype(damping.dtype), last_step
 
     info, zero = unmoved_info(model, regularization), jnp.zeros_like(model.point)
@@ -354,7 +354,8 @@ def _or_cleared(
     def cleared() -> Trial:
         step = regularization.masked(jnp.where(is_output, -model.point, 0))
         trial, _ = evaluate(model, regularization, step)
-        is_better = is_new & (trial.gain > best.gain) & (trial.loss < CLEARING * model.loss)
+        left = trial.loss + (model.loss - model.origin)
+        is_better = is_new & (trial.gain > best.gain) & (left < CLEARING * model.loss)
         return optax.tree.where(is_better, trial, best)
 
     return shortcut(is_new, cleared, lambda: best, straight=model.plan.straight)

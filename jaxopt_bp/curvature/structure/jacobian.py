@@ -15,6 +15,7 @@ from jaxopt_bp.curvature.structure import rows as row_ops
 from jaxopt_bp.curvature.structure.layers import Layer, num_vectors
 from jaxopt_bp.curvature.structure.layout import Layout
 from jaxopt_bp.curvature.structure.rows import Rows
+from jaxopt_bp.objectives.convex import Convex
 from jaxopt_bp.objectives.criteria import Squares
 from jaxopt_bp.objectives.term import Term
 
@@ -67,21 +68,47 @@ class Jacobian:
         self.num_chunks = math.ceil(term.num_rows / plan.chunk)
         self.num_active: Any = self.num_chunks
         self._weight = term.weight
-        self.kept: Rows | None = None
-        if plan.keep_rows:
-            self.kept, self.outputs = self._rows(term.rows, term.num_rows)
+        self.kept = self._linearize(
+            lambda: self._rows(self.term.rows, term.num_rows), plan.keep_rows
+        )
+
+    def _linearize(
+        self, all_rows: Callable[[], tuple[Rows, jax.Array]], keeps: bool
+    ) -> Rows | None:
+        """Sets the outputs and the root there, and returns the rows if it `keeps` them."""
+        rows = None
+        if isinstance(self.term.criterion, Convex):
+            self.outputs = self.outputs_at(self.layout.leaves)
+            self.term = self.term.expanded(self.outputs)
+            rows = all_rows()[0] if keeps else None
+        elif keeps:
+            rows, self.outputs = all_rows()
         else:
-            self.outputs = self.outputs_at(layout.leaves)
-        self._scale = jax.vmap(term.criterion.row_scale, 1, 1)(self.outputs)
+            self.outputs = self.outputs_at(self.layout.leaves)
+        self._root = jax.vmap(self.term.criterion.root, (1, 0), -1)(self.outputs, self.term.rows)
+        return rows
+
+    def expansion_totals(self) -> tuple[jax.Array, jax.Array]:
+        """Of a `Convex` term, the level and the true loss."""
+        return self._total(self.term.rows.level), self._total(self.term.rows.value)
 
     def judge(self, outputs: jax.Array, unit: Any) -> tuple[jax.Array, jax.Array]:
         """The loss of `outputs` over unit², and their residuals over `unit`, whitened as here."""
         term, weight, unit = self.term, self._weight, jnp.asarray(unit, outputs.dtype)
         values = jax.vmap(term.criterion.value, (1, 0, None))(outputs, term.rows, unit)
-        slopes = jax.vmap(jax.grad(term.criterion.value), (1, 0), 1)(outputs, term.rows)
-        residuals = jnp.sqrt(weight) / 2 * slopes / self._scale / unit
-        loss = weight @ values if weight.ndim else weight * jnp.sum(values)
-        return loss, residuals.astype(self.layout.dtype)
+        residuals = jax.vmap(term.criterion.residuals, (1, 0, -1), 1)(
+            outputs, term.rows, self._root
+        )
+        residuals = jnp.sqrt(weight) * self._counted(residuals) / unit
+        return self._total(values), residuals.astype(self.layout.dtype)
+
+    def _total(self, values: jax.Array) -> jax.Array:
+        weight, values = self._weight, self._counted(values)
+        return weight @ values if weight.ndim else weight * jnp.sum(values)
+
+    def _counted(self, array: jax.Array) -> jax.Array:
+        """Along its last axis, the entries of the examples that this Jacobian covers."""
+        return array
 
     def vjp(self, residuals: jax.Array) -> jax.Array:
         """Jᵀ·residuals."""
@@ -218,19 +245,17 @@ class Joined(Jacobian):
             for t, layers, plan in members
         ]
         rows = row_ops.map_examples(self._join, *(rows for rows, _ in found))
-        self.outputs = self._join(*(outputs for _, outputs in found))
-        counts = [outputs.size // len(self.outputs) for _, outputs in found]
+        joined = self._join(*(outputs for _, outputs in found))
+        counts = [outputs.size // len(joined) for _, outputs in found]
         owners = np.repeat(np.arange(len(members)), counts)
         weights = jnp.stack([term.weight for term in self._terms])[owners]
-        self.kept = row_ops.settled(
-            row_ops.scale_rows(rows, jnp.sqrt(weights).astype(layout.dtype))
-        )
+        rows = row_ops.settled(row_ops.scale_rows(rows, jnp.sqrt(weights).astype(layout.dtype)))
         self.term = self._terms[0]._replace(rows=None, num_rows=len(weights), weight=weights)
         most = min(sum(plan.chunk for _, _, plan in members), _JOINED_CHUNK)
         self.num_chunks = self.num_active = math.ceil(len(weights) / most)
         self._weight = weights
         self.plan = members[0][2]._replace(chunk=math.ceil(len(weights) / self.num_chunks))
-        self._scale = jax.vmap(self.term.criterion.row_scale, 1, 1)(self.outputs)
+        self.kept = self._linearize(lambda: (rows, joined), keeps=True)
 
     def outputs_at(self, leaves: list[jax.Array]) -> jax.Array:
         return self._join(

@@ -58,13 +58,11 @@ class Portioned(Jacobian):
         self.layout, self.plan, self.kept = layout, plan._replace(keep_rows=False), None
         self._weight = weight * factors
         self._roots = jnp.sqrt(factors).astype(layout.dtype).reshape(self.num_chunks, size)
-        self._stored: Rows | None = None
-        if plan.keep_rows:
-            self._stored, outputs = self._store()
-            self.outputs = jax.lax.collapse(outputs.swapaxes(0, 1), 1)
-        else:
-            self.outputs = self.outputs_at(layout.leaves)
-        self._scale = jax.vmap(term.criterion.row_scale, 1, 1)(self.outputs)
+        self._stored = self._linearize(self._store, plan.keep_rows)
+
+    def _counted(self, array: jax.Array) -> jax.Array:
+        """The other rows have outputs of zero, where a loss need not be finite."""
+        return jnp.where(self._weight > 0, array, 0)
 
     def chunk(self, index: Any, seed: Any = 0) -> Rows:
         if self._stored is None:
@@ -86,7 +84,8 @@ class Portioned(Jacobian):
             return jax.tree.map(put, stored, compute(index))
 
         start = jax.tree.map(blank, compute.eval_shape(jnp.int32(0)))
-        return jax.lax.fori_loop(jnp.int32(0), self.num_active, write, start)
+        rows, outputs = jax.lax.fori_loop(jnp.int32(0), self.num_active, write, start)
+        return rows, jax.lax.collapse(outputs.swapaxes(0, 1), 1)
 
     def _products(self, start: Any) -> tuple[Callable, Callable]:
         index = start // self.plan.chunk

@@ -163,7 +163,7 @@ def compute_rows(
                 for i, leaf in enumerate(layout.leaves)
             ]
             sources = [use.source for use in uses]
-            (outputs,), kept = program.run([*leaves, *jax.tree.leaves(example)], taps, sources)
+            (outputs,), kept = program.run(term.arguments(leaves, example), taps, sources)
             return term.whiten(outputs, example), (outputs, dict(zip(sources, kept, strict=True)))
 
         found = jacobian(tapped, point, term.num_outputs, modes, term.repairs)

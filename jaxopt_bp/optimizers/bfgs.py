@@ -1,0 +1,180 @@
+"""Dense quasi-Newton methods: BFGS, and the self-scaled forms of it and of Broyden's family."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_bp._checks import check_choice
+from jaxopt_bp._contract import Call, transformation
+from jaxopt_bp._report import Report
+from jaxopt_bp._trees import PyTree, ravel_real, working_dtype
+from jaxopt_bp.linesearch import wolfe
+from jaxopt_bp.linesearch.vectors import size, widen
+from jaxopt_bp.optimizers.dense_hessian import check_memory
+
+VARIANTS = ("bfgs", "self_scaled_bfgs", "self_scaled_broyden")
+
+
+class BfgsState(NamedTuple):
+    """What `bfgs` keeps beside the state of its search. Vectors go leaf after leaf.
+
+    Attributes:
+      factor: The S for which H = SSᵀ.
+      point: The parameters at the last update.
+      gradient: The gradient g there.
+      whitened: Sᵀg, from which the next update has Sᵀy without another pass over S.
+      image: H·g, likewise.
+      restarts: How often H has been made diagonal, the start included.
+    """
+
+    factor: jax.Array
+    point: jax.Array
+    gradient: jax.Array
+    whitened: jax.Array
+    image: jax.Array
+    restarts: jax.Array
+
+    def report(self) -> Report:
+        return Report(full_batch_only=True)
+
+
+def bfgs(
+    variant: str = "self_scaled_broyden", *, memory_limit: int | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Dense quasi-Newton: it learns the whole inverse Hessian H from the gradients that it sees.
+
+    For up to a few thousand parameters it reaches a small loss many times sooner than L-BFGS. It
+    is called as `optax.lbfgs()` is, and works with `optax.value_and_grad_from_state`. `update`
+    needs `params`, `value` and `value_fn`, and takes `bounds` as `fit` does.
+
+    An update corrects H by the last step, and searches along -H·g for the strong Wolfe conditions.
+    H is kept as SSᵀ, so rounding cannot make it indefinite. An update reads S twice and rewrites it
+    once, in place if the state is donated. If the search finds nothing, S is made diagonal again.
+
+    Args:
+      variant: "self_scaled_broyden" and "self_scaled_bfgs" also rescale H in each update, which
+        on a network saves most of the steps of plain "bfgs".
+      memory_limit: The most bytes for S and one copy of it, by default 2 GiB. Under
+        `optax.inject_hyperparams` it belongs in `static_args`.
+
+    Examples:
+      >>> import jax.numpy as jnp, optax, jaxopt_bp as bp
+      >>> loss = lambda x: 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2
+      >>> opt, x = bp.bfgs(), jnp.array([-1.2, 1.0])
+      >>> state, value_and_grad = opt.init(x), optax.value_and_grad_from_state(loss)
+      >>> for _ in range(50):
+      ...     value, grad = value_and_grad(x, state=state)
+      ...     step, state = opt.update(grad, state, x, value=value, grad=grad, value_fn=loss)
+      ...     x = optax.apply_updates(x, step)
+      >>> print(f"{x[0]:.3f} {x[1]:.3f}")
+      1.000 1.000
+
+    References:
+      Al-Baali, Numerical experience with a class of self-scaling quasi-Newton algorithms, 1998.
+    """
+    check_choice("variant", variant, VARIANTS)
+    options = {"variant": variant, "memory_limit": memory_limit}
+    return transformation("bfgs", _init, _rule, needs=("params", "value", "value_fn"), **options)
+
+
+def _init(params: PyTree, *, memory_limit: int | None, **_: Any) -> tuple:
+    search = wolfe.initial_state(params)
+    check_memory("bfgs", params, memory_limit, "Use L-BFGS, as in optax.lbfgs()", copies=2)
+    count, dtype = size(params), working_dtype(params)
+    arrays = (jnp.zeros(shape, dtype) for shape in ((count, count), count, count, count, count))
+    return BfgsState(*arrays, jnp.int32(0)), search  # pyright: ignore[reportCallIssue]
+
+
+def _rule(
+    updates: PyTree, state: tuple, params: PyTree, call: Call, *, variant: str, **_: Any
+) -> tuple[PyTree, tuple]:
+    (last, search), (point, unravel) = state, ravel_real(widen(params))
+    gradient = ravel_real(updates)[0].astype(point.dtype)
+    is_finite = jnp.isfinite(jnp.sum(gradient) + jnp.sum(point))
+    point, gradient = optax.tree.where(is_finite, (point, gradient), (last.point, last.gradient))
+    restarts = (last.restarts == 0) | (is_finite & ~search.info.accepted)
+    if call.box is None:
+        own = _next_state(last, point, gradient, None, restarts, variant)
+        direction = -own.image
+    else:
+        # Bertsekas's two-metric projection: what is about to meet a bound follows its own slope.
+        descent = jnp.where(restarts, 0, -jnp.sum(last.factor**2, 1) * gradient)
+        ahead = call.box.moved(params, unravel(descent))
+        free = ravel_real(call.box.inward(ahead, unravel(gradient), -1))[0] == gradient
+        own = _next_state(last, point, gradient, free, restarts, variant)
+        direction = jnp.where(free, -own.image, descent)
+    call = call._replace(grad=updates) if call.grad is None else call
+    updates, search = wolfe.search(unravel(direction), search, params, call, **wolfe.QUASI_NEWTON)
+    return updates, (own, search)
+
+
+def _next_state(
+    last: BfgsState,
+    point: jax.Array,
+    gradient: jax.Array,
+    free: jax.Array | None,
+    restarts: jax.Array,
+    variant: str,
+) -> BfgsState:
+    """S after the step s to `point`, which changed the gradient by y."""
+    factor, step, change = last.factor, point - last.point, gradient - last.gradient
+    if free is None:
+        slope, whitened = gradient, gradient @ factor
+        image = factor @ whitened
+        y, image_of_y = whitened - last.whitened, image - last.image
+    else:
+        # The slopes of what stood on a bound would make the others' curvature look too large.
+        slope, change = jnp.where(free, gradient, 0), jnp.where(step != 0, change, 0)
+        whitened, y = slope @ factor, change @ factor
+        image, image_of_y = factor @ whitened, factor @ y
+
+    # From here on s and y are in the coordinates in which H is the identity.
+    distance = (step @ last.gradient) / (last.whitened @ last.whitened)
+    s, curvature, length = distance * last.whitened, step @ change, y @ y
+    b, h, overlap = s @ s / curvature, length / curvature, s @ y / length
+    tau, phi = _parameters(variant, b, h, len(point))
+    scale = jax.lax.rsqrt(jnp.asarray(tau, point.dtype))
+    across = phi * h / curvature / (1 + jnp.sqrt(1 + phi * jnp.maximum(b * h - 1, 0)))
+    along = jax.lax.rsqrt(curvature) * jax.lax.rsqrt(length)
+    left = along * step - scale / length * image_of_y, scale * across * (step - image_of_y / h)
+    right = y, s - overlap * y
+    images = image_of_y, distance * last.image - overlap * image_of_y
+    terms = jnp.stack([jnp.stack(each) for each in (left, right, images)])
+    learns = ~restarts & (curvature > 0) & jnp.isfinite(scale * jnp.sum(terms))
+    scale, (left, right, images) = jnp.where(learns, scale, 1), jnp.where(learns, terms, 0)
+    if free is not None:
+        left = jnp.where(step[None] != 0, left, 0)
+
+    shares = left @ slope
+    whitened = scale * whitened + shares @ right
+    image = scale * (scale * image + shares @ images) + (right @ whitened) @ left
+    factor = scale * factor + jnp.outer(left[0], right[0]) + jnp.outer(left[1], right[1])
+    fresh = _diagonal_factor(point, slope, is_relative=last.restarts % 2 == 1)
+    anew = jnp.where(jnp.eye(len(point), dtype=bool), fresh[None], 0), fresh * slope
+    found = optax.tree.where(restarts, (*anew, fresh * anew[1]), (factor, whitened, image))
+    return BfgsState(found[0], point, gradient, *found[1:], last.restarts + restarts)
+
+
+def _parameters(variant: str, b: jax.Array, h: jax.Array, count: int) -> tuple[Any, Any]:
+    """The τ that H is divided by, and the φ that is 1 for BFGS and 0 for DFP."""
+    tau = jnp.minimum(1, 1 / b)
+    if variant != "self_scaled_broyden":
+        return 1 if variant == "bfgs" else tau, 1
+    a = jnp.maximum(b * h - 1, jnp.finfo(b.dtype).eps)
+    # This is 1 - √(a / (1 + a)), in a form that does not cancel.
+    rho = jnp.minimum(1, h / (1 + a) / (1 + jnp.sqrt(a / (1 + a))))
+    theta = jnp.maximum((rho - 1) / a, jnp.minimum(1 / rho, (1 - b) / b))
+    sigma = jnp.maximum(1 + a * theta, rho)
+    q = sigma ** (1 / (1 - count)) if count > 1 else 1
+    tau = jnp.where(theta <= 0, jnp.minimum(tau * q, sigma), tau * jnp.minimum(q, 1 / theta))
+    return tau, (1 - theta) / sigma
+
+
+def _diagonal_factor(point: jax.Array, slope: jax.Array, is_relative: jax.Array) -> jax.Array:
+    """For a first trial of length 1. A relative one frees parameters in other units from a stall."""
+    sizes = jnp.where(is_relative & (point != 0), jnp.abs(point), 1)
+    largest = jnp.max(jnp.abs(sizes * slope), initial=0)
+    factor = sizes * jax.lax.rsqrt(largest * jnp.linalg.norm(sizes * slope / largest))
+    return jnp.where((factor > 0) & jnp.isfinite(factor), factor, 1)
