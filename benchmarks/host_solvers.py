@@ -55,6 +55,30 @@ def scipy_runner(task: Task, method: str = "trf") -> Runner:
     return Runner(run, {"compile_seconds": residuals.compile_seconds + jacobian.compile_seconds})
 
 
+def scipy_bfgs_runner(task: Task) -> Runner:
+    """`minimize` with its tolerance off, on a compiled gradient."""
+    from scipy.optimize import minimize
+
+    start, unravel = ravel_pytree(task.params)
+    loss = jax.value_and_grad(lambda vector, data: task.loss(unravel(vector), data))
+    program, to_tree = compile_program(loss, start, task.data), compile_program(unravel, start)
+
+    def run(params: Any, data: Any, trace: Trace) -> None:
+        def value_and_grad(vector: np.ndarray) -> tuple[float, np.ndarray]:
+            value, grad = program.run(vector.astype(start.dtype), data)
+            return float(value), np.asarray(grad, float)
+
+        def score(vector: np.ndarray) -> None:
+            if not trace.score(to_tree.run(vector.astype(start.dtype))):
+                raise StopIteration
+
+        first, limits = np.asarray(ravel_pytree(params)[0], float), {"gtol": 0, "maxiter": 10**9}
+        trace.start()
+        minimize(value_and_grad, first, method="BFGS", jac=True, callback=score, options=limits)
+
+    return Runner(run, {"compile_seconds": program.compile_seconds})
+
+
 def torch_trainer(task: Task, **damping: float) -> tuple[Callable[[], bool], Callable[[], Layers]]:
     """Returns a function that takes one step and says whether to go on, and one for the weights."""
     import torch

@@ -20,6 +20,7 @@ from benchmarks import harness, host_solvers, plain_solvers, solvers
 from benchmarks.harness import OURS, Record, Report, Trace, number_text
 from benchmarks.solvers import Runner, Stepper
 from benchmarks.tasks import TASKS, Task
+from jaxopt_bp.optimizers.bfgs import VARIANTS
 
 
 def _compiled(build: Callable[..., Stepper], **options: Any) -> Callable[[Task], Runner]:
@@ -44,6 +45,7 @@ PEERS = {
     **LM_PEERS,
     "ss-bfgs": _compiled(plain_solvers.self_scaled, broyden=False),
     "ss-broyden": _compiled(plain_solvers.self_scaled, broyden=True),
+    "scipy-bfgs": host_solvers.scipy_bfgs_runner,
     "ssbroyden-optimistix": _compiled(solvers.ssbroyden),
     "lbfgs-10": _compiled(solvers.lbfgs, memory_size=10),
     "lbfgs-30": _compiled(solvers.lbfgs, memory_size=30),
@@ -52,8 +54,16 @@ PEERS = {
     "adam-slow": _compiled(solvers.adam, learning_rate=2e-3),
 }
 OUR_LOOP = f"{OURS}-update"
-SOLVERS = {OURS: solvers.fit_runner, OUR_LOOP: _compiled(solvers.ours), **PEERS}
-_ON_REQUEST = ("nlls-gram-qr", "plain-lm-corrected", "scipy-minpack", "adam-slow")
+OUR_BFGS = {f"{OURS}-{name}": _compiled(solvers.bfgs, variant=name) for name in VARIANTS}
+SOLVERS = {OURS: solvers.fit_runner, OUR_LOOP: _compiled(solvers.ours), **OUR_BFGS, **PEERS}
+_ON_REQUEST = (
+    "nlls-gram-qr",
+    "plain-lm-corrected",
+    "scipy-minpack",
+    "adam-slow",
+    "scipy-bfgs",
+    *OUR_BFGS,
+)
 DEFAULT_SOLVERS = [name for name in SOLVERS if name not in _ON_REQUEST]
 # Okabe and Ito's colours; the line styles tell solvers apart without them too.
 PEER_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")

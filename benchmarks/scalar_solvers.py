@@ -13,6 +13,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from benchmarks.harness import Record, compile_program, median_seconds, timed
+from benchmarks.solvers import Stepper
 
 
 class Problem(NamedTuple):
@@ -47,6 +48,31 @@ def optax_solver(optimizer: optax.GradientTransformationExtraArgs) -> Solver:
             return params, optimizer.init(params), *jax.value_and_grad(problem.loss)(params, data)
 
         return _compiled_run(problem, budget, start, step)
+
+    return solve
+
+
+def stepper_solver(build: Callable[[Any], Stepper]) -> Solver:
+    """Counts a stepper's steps to the goal, and then times as many without looking at the loss."""
+
+    def solve(problem: Problem, budget: float) -> Record:
+        stepper = build(problem)
+        start = lambda params, data: (params, stepper.init(params, data))
+
+        def step(carry: Any, data: Any) -> tuple[Any, Array]:
+            carry = stepper.step(*carry, data)
+            return carry, problem.loss(carry[0], data)
+
+        def run(params: Any, data: Any, count: Any) -> Any:
+            body = lambda _, carry: stepper.step(*carry, data)
+            return jax.lax.fori_loop(0, count, body, start(params, data))[0]
+
+        found = _compiled_run(problem, budget, start, step)
+        arguments = problem.params, problem.data, np.int32(found["steps"])
+        if math.isfinite(found["seconds"]):
+            program = compile_program(run, *arguments)
+            found["seconds"], _ = median_seconds(program.run, *arguments, budget=_TIMING_SECONDS)
+        return found
 
     return solve
 

@@ -119,8 +119,15 @@ def on_one_vector(task: Task, build: Callable[[Any], Stepper]) -> Stepper:
 
 
 def lbfgs(task: Task, memory_size: int = 30) -> Stepper:
-    """`optax.lbfgs`, reusing the value and gradient that its line search ends on."""
-    optimizer = optax.lbfgs(memory_size=memory_size)
+    return _searching(task, optax.lbfgs(memory_size=memory_size))
+
+
+def bfgs(task: Task, **options: Any) -> Stepper:
+    return _searching(task, bp.bfgs(**options))
+
+
+def _searching(task: Task, optimizer: Any) -> Stepper:
+    """Reuses the value and gradient that the optimizer's line search ends on."""
 
     def build(loss: Any) -> Stepper:
         def step(vector: Any, state: Any, data: Any) -> tuple[Any, Any]:

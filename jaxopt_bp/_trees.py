@@ -1,5 +1,6 @@
 """Pytree helpers that every layer shares."""
 
+import functools
 import math
 import types
 from collections.abc import Callable, Hashable, Sequence
@@ -15,6 +16,7 @@ type PyTree = Any
 
 # Up to this many numbers are cheaper as a constant of the program than as a kernel.
 _MOST_CONSTANTS = 2**14
+_SHORT_AXIS = 8
 _BY_VALUE = (int, float, complex, str, types.NoneType, types.MethodType)
 
 
@@ -104,6 +106,13 @@ def reduce_together(
 
     results = jax.lax.reduce([*maxima, *sums], starts, combine, (0,))
     return results[:count], results[count:]
+
+
+def short_sum(array: jax.Array, axis: int) -> jax.Array:
+    """`jnp.sum` along an axis that is often short. A CPU then adds slices many times sooner."""
+    if not 0 < array.shape[axis] <= _SHORT_AXIS:
+        return jnp.sum(array, axis)
+    return functools.reduce(jnp.add, jnp.unstack(array, axis=axis))
 
 
 def scattered_numbers(shape: tuple[int, ...], dtype: Any) -> jax.Array:

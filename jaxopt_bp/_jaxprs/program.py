@@ -225,7 +225,7 @@ class Program:
         return any(_kind(equation) in kinds for equation in self._equations(within))
 
     def is_elementwise_in(self, source: int) -> bool:
-        """For outputs as large as `source`, whether each element reads only the one in its place."""
+        """For outputs as large as `source`, whether each reads only the element in its place."""
         reached = self.downstream([source])
         return all(
             _kind(equation) in _ARITHMETIC

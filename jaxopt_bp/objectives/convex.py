@@ -1,7 +1,6 @@
 """The criterion for any smooth loss of the outputs, with a root made from its Hessian."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,16 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_bp._jaxprs import Program
-from jaxopt_bp._trees import PyTree
+from jaxopt_bp._trees import PyTree, short_sum
 from jaxopt_bp.objectives.criteria import Criterion, Root, positive_root
 
 # The most outputs of one example that a loss may couple, and the most whose factor is unrolled.
 MOST_COUPLED, _UNROLLED = 512, 4
 # Along an output without curvature, an undamped step promises this many times the loss's size.
 REACH = 1e4
-# What an indefinite Hessian's entries off the diagonal are multiplied by, the first that will do.
-# If none will they are dropped, which for a mean and a variance is close to Fisher's information.
-SHRINKAGES = (0.97,)
 _NUMBERS_AT_ONCE = 2**20
 
 
@@ -131,10 +127,10 @@ class Expanded(Criterion):
     def _change(self, z: jax.Array, origin: Expansion) -> jax.Array:
         """A likelihood's terms cancel, so over a short step its slopes know the change better."""
         value, step = self.convex.function(z, origin.example, origin.outputs), z - origin.outputs
-        ends = jnp.sum((origin.slopes + self.slopes(z, origin)) * step) / 2
-        middle = jnp.sum(self.slopes(origin.outputs + step / 2, origin) * step)
+        ends = short_sum((origin.slopes + self.slopes(z, origin)) * step, 0) / 2
+        middle = short_sum(self.slopes(origin.outputs + step / 2, origin) * step, 0)
         direct, simpson = value - origin.value, (ends + 2 * middle) / 3
-        terms = jnp.abs(origin.value) + origin.level + jnp.sum((origin.root.scale * z) ** 2)
+        terms = jnp.abs(origin.value) + origin.level + short_sum((origin.root.scale * z) ** 2, 0)
         doubt, eps = jnp.abs(direct - simpson), float(jnp.finfo(z.dtype).eps)
         is_rounding = (10 * jnp.abs(simpson - ends) <= doubt) & (doubt <= 1e3 * eps * terms)
         return jnp.where(is_rounding, simpson, direct)
@@ -146,15 +142,16 @@ def _correlations(matrix: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def _definite_factor(correlations: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """U and U⁻ᵀ, for a UᵀU with ones on its diagonal and as much of the rest as can be kept."""
+    """U and U⁻ᵀ, for a UᵀU with ones on its diagonal and the rest as given, or else dropped.
+
+    For a mean and a variance, dropping it comes close to Fisher's information.
+    """
     size, dtype = len(correlations), correlations.dtype
     identity = jnp.eye(size, dtype=dtype)
-    # The first only keeps a singular matrix from failing by rounding.
-    shrinkages = 1 - 16 * size * float(jnp.finfo(dtype).eps), *SHRINKAGES
-    matrices = [jnp.where(identity > 0, 1, each * correlations) for each in shrinkages]
-    factors = jax.vmap(_cholesky)(jnp.stack(matrices))
-    prefer = lambda other, factor: jnp.where(jnp.all(jnp.isfinite(factor)), factor, other)
-    both = functools.reduce(prefer, factors[::-1], jnp.tile(identity, 2))
+    # This keeps a singular matrix from failing by rounding.
+    shrunk = (1 - 16 * size * float(jnp.finfo(dtype).eps)) * correlations
+    both = _cholesky(jnp.where(identity > 0, 1, shrunk))
+    both = jnp.where(jnp.all(jnp.isfinite(both)), both, jnp.tile(identity, 2))
     return jnp.triu(both[:, :size]), both[:, size:]
 
 

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_bp._trees import short_sum
+
 # SciPy's rho(t) of t = (r / scale)², arranged to keep its digits, and a finite slope, near zero.
 ROBUST_KINDS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "huber": lambda t: jnp.where(t <= 1, t, 2 * jnp.sqrt(jnp.maximum(t, 1)) - 1),
@@ -35,12 +37,12 @@ class Root(NamedTuple):
 
     def times(self, z: jax.Array) -> jax.Array:
         z = self.scale * (z if self.shares is None else z - jnp.sum(self.shares * z))
-        return z if self.coupling is None else jnp.sum(self.coupling * z[None], 1)
+        return z if self.coupling is None else short_sum(self.coupling * z[None], 1)
 
     def residuals(self, slopes: jax.Array) -> jax.Array:
         """The u for which Bᵀu is half of these `slopes` of the loss."""
         u = slopes / 2 / self.scale
-        return u if self.inverse is None else jnp.sum(self.inverse * u[None], 1)
+        return u if self.inverse is None else short_sum(self.inverse * u[None], 1)
 
 
 class Criterion(abc.ABC):

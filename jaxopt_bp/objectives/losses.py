@@ -131,7 +131,7 @@ def convex_loss(
 
     It suits a negative log-likelihood or an energy. Levenberg-Marquardt uses JᵀHJ, for the
     Jacobian J of the outputs and the Hessian H of `loss_fn` in them. Where H is indefinite, it
-    keeps the size of the diagonal and shrinks or drops the rest. The gradient is always the true
+    keeps the size of the diagonal and drops the rest. The gradient is always the true
     one. Give `loss_fn` all that is convex, such as a link function, and `outputs_fn` the rest.
 
     The other arguments are those of `squared_error`; "mean" divides by the number of examples.

@@ -173,7 +173,7 @@ def _parameters(variant: str, b: jax.Array, h: jax.Array, count: int) -> tuple[A
 
 
 def _diagonal_factor(point: jax.Array, slope: jax.Array, is_relative: jax.Array) -> jax.Array:
-    """For a first trial of length 1. A relative one frees parameters in other units from a stall."""
+    """For a first trial of length 1. A relative one ends a stall that is due to units."""
     sizes = jnp.where(is_relative & (point != 0), jnp.abs(point), 1)
     largest = jnp.max(jnp.abs(sizes * slope), initial=0)
     factor = sizes * jax.lax.rsqrt(largest * jnp.linalg.norm(sizes * slope / largest))

@@ -1,4 +1,4 @@
-"""The default for a large plain function: Optax's L-BFGS, on the parameters that bounds leave free."""
+"""The default for a large plain function: Optax's L-BFGS, on what bounds leave free."""
 
 import functools
 from typing import Any

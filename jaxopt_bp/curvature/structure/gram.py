@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_bp._trees import short_sum
 from jaxopt_bp.curvature.structure.rows import Outer, Rows, expand
 
 # Smaller layers are cheaper as part of one plain product.
@@ -41,7 +42,7 @@ def assemble(blocks: list[list[jax.Array]]) -> jax.Array:
 
 def is_large_layer(inputs: int, outputs: int, uses: int, residuals: int) -> bool:
     """Whether a layer gets blocks of its own. With many residuals, all gain from summing first."""
-    return uses == 1 and inputs * outputs * residuals >= _LARGE_LAYER * (1 + (residuals == 1) / 2)
+    return uses == 1 and inputs * outputs * residuals >= _LARGE_LAYER * (1 + (residuals == 1) / 4)
 
 
 def _panels(rows: Rows, structured: bool) -> list[Panel]:
@@ -66,7 +67,7 @@ def _block(row: Panel, column: Panel) -> jax.Array:
         return row.matrix @ column.matrix.T
     # Σ (a aᵀ) ⊗ (SᵀS) over examples: an example's residuals are summed before the large product.
     inputs = row.layer.inputs * column.layer.inputs[:, 0]
-    sensitivities = jnp.sum(row.layer.sensitivities * column.layer.sensitivities[:, 0], 2)
+    sensitivities = short_sum(row.layer.sensitivities * column.layer.sensitivities[:, 0], 2)
     product = jax.lax.collapse(inputs, 0, 2) @ jax.lax.collapse(sensitivities, 0, 2).T
     return product.reshape(*inputs.shape[:2], *sensitivities.shape[:2])
 
@@ -76,7 +77,7 @@ def _diagonal_block(panel: Panel) -> jax.Array:
         return panel.matrix @ panel.matrix.T
     # Both Kronecker factors are symmetric, which leaves a quarter of the entries.
     inputs, sensitivities = (_lower_products(factor[:, 0]) for factor in panel.layer[:2])
-    return (inputs @ jnp.sum(sensitivities, 1).T)[None]
+    return (inputs @ short_sum(sensitivities, 1).T)[None]
 
 
 def _lower_products(factor: jax.Array) -> jax.Array:

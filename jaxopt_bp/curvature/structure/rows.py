@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_bp._derivatives import Modes, jacobian
-from jaxopt_bp._trees import PyTree, from_real, to_real
+from jaxopt_bp._trees import PyTree, from_real, short_sum, to_real
 from jaxopt_bp.curvature.structure.layers import Layer
 from jaxopt_bp.curvature.structure.layout import Layout, Part
 from jaxopt_bp.objectives.term import Term
@@ -84,7 +84,7 @@ def vjp(rows: Rows, residuals: jax.Array) -> jax.Array:
 
     def one(part: Outer | jax.Array) -> jax.Array:
         if isinstance(part, Outer):
-            product = _contract_uses(part.inputs, jnp.sum(part.sensitivities * residuals, 2))
+            product = _contract_uses(part.inputs, short_sum(part.sensitivities * residuals, 2))
             if part.radial is not None:
                 product += (part.weights * jnp.tensordot(part.radial, residuals)).ravel()
             return product
@@ -121,10 +121,10 @@ def squared_columns(rows: Rows) -> jax.Array:
                 one(Outer(inputs, sensitivities)) + 2 * weights.ravel() * mixed + own, 0
             )
         if isinstance(part, Outer) and part.inputs.shape[1] <= 1:
-            return _contract_uses(part.inputs**2, jnp.sum(part.sensitivities**2, 2))
+            return _contract_uses(part.inputs**2, short_sum(part.sensitivities**2, 2))
         if isinstance(part, Outer):
             inputs, sensitivities, *_ = part
-            pairs = jnp.sum(sensitivities[:, :, None] * sensitivities[:, None], 3)
+            pairs = short_sum(sensitivities[:, :, None] * sensitivities[:, None], 3)
             return _contract_uses(inputs[:, :, None] * inputs[:, None], pairs)
         return jnp.sum(expand(part) ** 2, 1)
 
