@@ -6,9 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_bp._report import all_records
 from jaxopt_bp._trees import PyTree
+from jaxopt_bp.fit.result import AdaptiveFitState, FitState
+from jaxopt_bp.optimizers.bfgs import BfgsState
 from jaxopt_bp.optimizers.damping import IDENTITY
 from jaxopt_bp.optimizers.gauss_newton import GaussNewtonState
+from jaxopt_bp.optimizers.lbfgs import lbfgs
 from jaxopt_bp.optimizers.least_squares import FORMAT_VERSION
 from jaxopt_bp.optimizers.levenberg_marquardt import LevenbergMarquardtState
 
@@ -25,8 +29,8 @@ _MOVED_TO_SOLVER = {
 def upgrade_state(stored: PyTree, like: PyTree) -> PyTree:
     """Turns a state of any earlier format into today's.
 
-    Levenberg-Marquardt then goes on with the damping μI that it was using. A state of today's
-    format, or of an optimizer whose state has not changed, comes back with the same values.
+    Levenberg-Marquardt then goes on with the damping μI that it was using, and a plain function
+    with L-BFGS if that was its default. A state of today's format, or of an optimizer whose state has not changed, comes back with the same values.
 
     Args:
       stored: The checkpoint as nested dicts and lists, which is how Orbax restores it with no
@@ -41,7 +45,9 @@ def upgrade_state(stored: PyTree, like: PyTree) -> PyTree:
       >>> print(state.version, state.learning_rate)
       2 0.5
     """
-    found, wanted = _by_path(stored), _by_path(like)
+    found = _by_path(stored)
+    like = _with_earlier_default(found, like)
+    wanted = _by_path(like)
     is_versioned = lambda node: isinstance(node, LevenbergMarquardtState | GaussNewtonState)
     for root, node in _by_path(like, is_versioned).items():
         if not is_versioned(node):
@@ -64,6 +70,19 @@ def upgrade_state(stored: PyTree, like: PyTree) -> PyTree:
     return jax.tree.structure(like).unflatten(leaves)
 
 
+def _with_earlier_default(found: dict[Path, Any], like: PyTree) -> PyTree:
+    """`like`, with L-BFGS in place of BFGS in each fit that was stored with that."""
+
+    def one(path: Any, node: Any) -> Any:
+        if not is_fit(node) or (*_names(path), "optimizer", "0", "weights_memory") not in found:
+            return node
+        is_dense = any(isinstance(each, BfgsState) for each in all_records(node.optimizer))
+        return node._replace(optimizer=lbfgs().init(node.params)) if is_dense else node
+
+    is_fit = lambda node: isinstance(node, FitState | AdaptiveFitState)
+    return jax.tree.map_with_path(one, like, is_leaf=is_fit)
+
+
 def _from_format_1(found: dict[Path, Any], root: Path, fresh: Any) -> None:
     """Moves the fields under `root`, and takes the new ones from `fresh`."""
     is_damped = isinstance(fresh, LevenbergMarquardtState)
@@ -83,8 +102,11 @@ def _from_format_1(found: dict[Path, Any], root: Path, fresh: Any) -> None:
 
 def _by_path(tree: PyTree, is_leaf: Any = None) -> dict[Path, Any]:
     """A checkpoint keeps the names on the way to each leaf, but not the types of the containers."""
-    name = lambda key: jax.tree_util.keystr((key,), simple=True)
-    return {tuple(map(name, path)): x for path, x in jax.tree.leaves_with_path(tree, is_leaf)}
+    return {_names(path): x for path, x in jax.tree.leaves_with_path(tree, is_leaf)}
+
+
+def _names(path: Any) -> Path:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
 def _as_leaf(path: Path, value: Any, like: Any) -> Any:

@@ -20,7 +20,7 @@ from jaxopt_bp._placement import on_device_of
 from jaxopt_bp._report import read_on_host, reports_loss
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.fit.batches import count_batches, first_share, key_data
-from jaxopt_bp.fit.job import Job, Validation, choose_optimizer, prepare_data
+from jaxopt_bp.fit.job import Job, Validation, default_optimizer, prepare_data, with_keywords
 from jaxopt_bp.fit.parameters import split_parameters
 from jaxopt_bp.fit.result import FitResult, FitState, extended
 from jaxopt_bp.fit.run import initial_state
@@ -79,8 +79,8 @@ def fit(
         `dict(frame)` keeps the names of its columns. All of it, or a group's part, may be a
         sampler: `sampler(key)` or `sampler(key, params)` draws the rows of each step. One more
         draw is held out, to find the best parameters and the end.
-      optimizer: By default `levenberg_marquardt()` for an objective, else `optax.lbfgs` with
-        `scale_by_wolfe_linesearch`. On a smooth loss `newton()` is often sooner.
+      optimizer: By default `levenberg_marquardt()` for an objective, else `bfgs()`, or L-BFGS
+        for over 1,500 parameters or sharded ones.
       args: A pytree shared by all examples. New values compile nothing.
       trainable: Booleans in a pytree prefix of `params`, or a function that returns them. An
         array of them holds single elements of a leaf.
@@ -126,7 +126,7 @@ def fit(
     callback_every = None if callback_every is None else _count("callback_every", callback_every)
     check_range("tolerance", tolerance, 0, closed=True)
 
-    method = choose_optimizer(loss, optimizer)
+    method = None if optimizer is None else with_keywords(optimizer)
     loss, given, args = unbind(loss, data, args)
     has_groups = isinstance(loss, Objective) and loss.has_groups
     data = first_draw(given, params, has_groups)
@@ -157,6 +157,7 @@ def fit(
     is_traced = is_tracing()
     mesh = contextlib.nullcontext() if is_traced else _mesh_of_parameters(moving)
     with mesh, on_device_of((moving, data, args)):
+        method = method or default_optimizer(loss, moving, state)
         # Any other optimizer may treat each leaf in its own way.
         if isinstance(method, Sealed):
             leaves, moving = jax.tree.leaves(moving), packed(moving)

@@ -1,22 +1,29 @@
 """What stays fixed during a call of `fit`, made from its arguments."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 import optax
 
 from jaxopt_bp._bounds import Box
+from jaxopt_bp._contract import Sealed
 from jaxopt_bp._data import as_arrays, check_indexes, check_orientation, count_rows
-from jaxopt_bp._trees import PyTree, one_number
+from jaxopt_bp._report import all_records
+from jaxopt_bp._trees import PyTree, mesh_of, one_number
 from jaxopt_bp.fit.result import FitState
 from jaxopt_bp.fit.stopping import Goals
+from jaxopt_bp.linesearch.vectors import size
 from jaxopt_bp.objectives.objective import Objective
 from jaxopt_bp.objectives.restricted import Restricted
 from jaxopt_bp.objectives.samplers import Samplers
+from jaxopt_bp.optimizers.bfgs import BfgsState, bfgs
 from jaxopt_bp.optimizers.lbfgs import lbfgs
 from jaxopt_bp.optimizers.levenberg_marquardt import levenberg_marquardt
+
+# Here BFGS still wins several times over on a network, and its matrix leaves the cache soon after.
+MOST_FOR_BFGS = 1500
 
 
 class Validation(NamedTuple):
@@ -130,10 +137,17 @@ class Job(NamedTuple):
         return one_number(loss(params, data, None if data is None else self.args), "validation")
 
 
-def choose_optimizer(loss: Callable, optimizer: Any) -> optax.GradientTransformationExtraArgs:
-    """The optimizer in a form that takes keywords."""
-    if optimizer is None:
-        optimizer = levenberg_marquardt() if isinstance(loss, Objective) else lbfgs()
+def default_optimizer(loss: Callable, params: PyTree, state: Any) -> Sealed:
+    """For the trainable `params`. A plain function that is continued keeps the one that it had."""
+    if isinstance(loss, Objective):
+        return cast(Sealed, levenberg_marquardt())
+    kinds = {type(record) for record in all_records(state)}
+    is_small = size(params) <= MOST_FOR_BFGS and mesh_of(params) is None
+    is_dense = BfgsState in kinds or (is_small and optax.ScaleByLBFGSState not in kinds)
+    return cast(Sealed, bfgs()) if is_dense else lbfgs()
+
+
+def with_keywords(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             "optimizer must be an Optax optimizer, made by a call such as "

@@ -27,7 +27,7 @@ def check_takes_minibatches(state: PyTree) -> None:
         raise ValueError(
             f"This optimizer ({type(culprits[-1]).__name__}) needs the full batch in every step. "
             "With batch_size or a sampler pass optax.adam(1e-3) or bp.momentum(), also in "
-            "place of a plain function's default, L-BFGS. An objective may also take "
+            "place of a plain function's default. An objective may also take "
             "bp.levenberg_marquardt()."
         )
 

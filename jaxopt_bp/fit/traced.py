@@ -10,7 +10,7 @@ from jaxopt_bp._batching import in_blocks, rarely
 from jaxopt_bp._compile import Mixed
 from jaxopt_bp._packing import unpacked
 from jaxopt_bp._placement import default_device
-from jaxopt_bp._report import read_report, reports_loss
+from jaxopt_bp._report import all_records, read_report, reports_loss
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.fit import loop
 from jaxopt_bp.fit.implicit import attach_derivatives, without_derivatives
@@ -22,6 +22,7 @@ from jaxopt_bp.fit.run import Run, history_entry, start
 from jaxopt_bp.fit.steps import with_optimizer
 from jaxopt_bp.fit.stopping import RUNNING
 from jaxopt_bp.objectives.restricted import SetAside
+from jaxopt_bp.optimizers.bfgs import BfgsState
 
 _LARGEST_HISTORY = 10**9
 _FEW_PARAMETERS = 12
@@ -101,12 +102,10 @@ def fit_traced(
 
 def _is_faster_alone(job: Job, state: FitState) -> bool:
     """A CPU factors one matrix at a time anyway, and alone a fit stays in cache and never waits."""
+    is_dense = any(isinstance(each, BfgsState) for each in all_records(state.optimizer))
     size = sum(leaf.size for leaf in jax.tree.leaves(state.params))
-    return (
-        default_device().platform == "cpu"
-        and reports_loss(state.optimizer)
-        and size >= _FEW_PARAMETERS
-    )
+    has_matrix = is_dense or reports_loss(state.optimizer)
+    return default_device().platform == "cpu" and has_matrix and size >= _FEW_PARAMETERS
 
 
 def _check_history_size(history: History, max_steps: int) -> None:

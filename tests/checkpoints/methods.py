@@ -28,6 +28,7 @@ METHODS = {
     "conjugate_gradient": bp.conjugate_gradient(),
     "scaled_conjugate_gradient": bp.scaled_conjugate_gradient(),
     "newton": bp.newton(),
+    "bfgs": bp.bfgs(),
     "coordinate_descent": bp.coordinate_descent(),
     "eigenvector_descent": bp.eigenvector_descent(),
     "golden_section": searching(bp.scale_by_golden_section()),

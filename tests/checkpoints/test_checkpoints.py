@@ -41,7 +41,7 @@ def through_orbax(state, folder, target=None):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_stored_state_opens_and_continues(name, tmp_path):
-    template, stored = run(name, 0).state, STORED[2 if name in CHANGED else 1][name]
+    template, stored = run(name, 0).state, (STORED[1] | STORED[2])[name]
     form = lambda leaves: {path: (dtype, np.shape(x)) for path, (dtype, x) in leaves.items()}
     assert form(describe(template)) == form(stored)
     leaves = [np.array(stored[path][1], stored[path][0]) for path in describe(template)]
@@ -52,7 +52,7 @@ def test_a_stored_state_opens_and_continues(name, tmp_path):
     assert result.state.step == 3 and result.loss <= 1.1 * result.history.loss[0]
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", STORED[1])
 def test_format_1_upgrades_with_every_value_and_continues(name, tmp_path):
     stored = STORED[1][name]
     state = bp.upgrade_state(through_orbax(nested(stored), tmp_path), run(name, 0).state)
@@ -64,6 +64,17 @@ def test_format_1_upgrades_with_every_value_and_continues(name, tmp_path):
     result = run(name, 200 if name in CHANGED else 1, state)
     assert result.state.step == 2 + result.num_steps and result.loss <= 1.1 * result.history.loss[0]
     assert result.success == (name in CHANGED)
+
+
+def test_a_plain_function_stored_with_the_earlier_default_goes_on_with_it(tmp_path):
+    stored = json.loads((Path(__file__).parent / "format_1_default.json").read_text())
+    fit = functools.partial(bp.fit, lambda params, data: LOSS(params, data), START, DATA)
+    blank = fit(max_steps=0).state
+    state = bp.upgrade_state(through_orbax(nested(stored), tmp_path), blank)
+    assert describe(state) == stored and describe(blank).keys() != stored.keys()
+    result = fit(state=state)
+    assert result.success and result.state.optimizer[0].count == 2 + result.num_steps
+    assert result.loss == pytest.approx(run("gauss_newton", 100).loss)
 
 
 def test_an_upgraded_state_keeps_the_meaning_of_its_damping():

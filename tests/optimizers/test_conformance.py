@@ -44,6 +44,7 @@ TABLE = {
     "exact_linesearch": Row(chained(bp.scale_by_exact_linesearch)),
     "conjugate_gradient": Row(bp.conjugate_gradient),
     "scaled_conjugate_gradient": Row(bp.scaled_conjugate_gradient),
+    "bfgs": Row(bp.bfgs),
     "newton": Row(bp.newton),
     "newton_cg": Row(bp.newton, {"solver": "cg"}),
     "pure_newton": Row(bp.newton, {"safeguard": False}, descends_on_networks=False),
