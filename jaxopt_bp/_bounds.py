@@ -1,14 +1,13 @@
-"""Bounds on the parameters: read from what users write, and kept through rounding."""
+"""Reads and checks the bounds that users write."""
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_bp._packing import Packing
+from jaxopt_bp._box import Box, unlimited
 from jaxopt_bp._trees import (
     PyTree,
     broadcast_prefix,
@@ -18,102 +17,10 @@ from jaxopt_bp._trees import (
     is_known,
 )
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Box:
-    """Where the parameters may lie. An element whose two bounds are equal is held.
-
-    Attributes:
-      limits: For each leaf, its lower and upper bounds stacked, or None if it has none.
-      only_holds: Every element is either held or unbounded, which suits any method.
-    """
-
-    limits: list[Any]
-    only_holds: bool = dataclasses.field(default=False, metadata={"static": True})
-
-    def project(self, params: PyTree) -> PyTree:
-        """The nearest point inside; NaN if there is none. Its derivative on a bound is 1."""
-
-        def one(low: Any, high: Any, x: Any) -> Any:
-            inside = jnp.where(x < low, low, jnp.where(x > high, high, x))
-            return jnp.where(low <= high, inside, jnp.nan)
-
-        return self._map(one, params)
-
-    def fixed(self, params: PyTree) -> PyTree:
-        """`params`, in which the held elements are constants."""
-        return self._map(lambda low, high, x: jnp.where(low == high, low, x), params)
-
-    def room(self, params: PyTree) -> tuple[PyTree, PyTree]:
-        """The lowest and highest updates. Even rounded, their sums with `params` are inside."""
-
-        def side(sign: int) -> PyTree:
-            one = lambda low, high, x: _distance(x, high if sign > 0 else low, sign)
-            return self._map(one, params, other=lambda x: jnp.full_like(x, sign * jnp.inf))
-
-        return side(-1), side(1)
-
-    def shortened(self, params: PyTree, updates: PyTree) -> PyTree:
-        def one(low: Any, high: Any, update: Any, x: Any) -> Any:
-            return jnp.clip(update, _distance(x, low, -1), _distance(x, high, 1))
-
-        return self._map(one, updates, params)
-
-    def moved(self, params: PyTree, updates: PyTree) -> PyTree:
-        """As `optax.apply_updates`, but an update that takes all its room ends on the bound."""
-
-        def one(low: Any, high: Any, x: Any, update: Any) -> Any:
-            new = jnp.where(update >= _distance(x, high, 1), high, (x + update).astype(x.dtype))
-            return jnp.where(update <= _distance(x, low, -1), low, new)
-
-        return self._map(one, params, updates, other=lambda x, u: (x + u).astype(x.dtype))
-
-    def inward(self, params: PyTree, vector: PyTree, sign: int = 1) -> PyTree:
-        """`vector`, but zero where `sign` times it leads out of the box at once."""
-
-        def one(low: Any, high: Any, v: Any, x: Any) -> Any:
-            return jnp.where(is_blocked(low, high, x, sign * v), 0, v)
-
-        return self._map(one, vector, params)
-
-    def is_free(self, point: jax.Array, gradient: jax.Array) -> jax.Array:
-        """For the box of one vector, where no bound blocks the descent."""
-        low, high = self.limits[0]
-        return ~is_blocked(low, high, point, -gradient)
-
-    def active(self, params: PyTree, grad: PyTree) -> Box:
-        """The box that holds the elements whose descent a bound blocks, and frees all others."""
-
-        def one(limits: Any, x: Any, slope: Any) -> Any:
-            low, high = limits
-            bound = jnp.where(x <= low, low, high)
-            unbounded = jnp.stack([jnp.full_like(x, -jnp.inf), jnp.full_like(x, jnp.inf)])
-            return jnp.where(is_blocked(low, high, x, -slope), bound[None], unbounded)
-
-        entries = zip(self.limits, jax.tree.leaves(params), jax.tree.leaves(grad), strict=True)
-        return Box([None if each[0] is None else one(*each) for each in entries], True)
-
-    def among(self, chosen: Sequence[bool]) -> Box:
-        """For the chosen leaves alone."""
-        limits = [each for each, wanted in zip(self.limits, chosen, strict=True) if wanted]
-        return dataclasses.replace(self, limits=limits)
-
-    def packed(self, packing: Packing, leaves: Sequence[Any]) -> Box:
-        """For `packing.pack(leaves)`."""
-        pairs = list(zip(self.limits, leaves, strict=True))
-        is_bounded = [any(x is not None for x, _ in run) for _, run in packing.grouped(pairs)]
-        pieces = packing.pack([_limits(None, None, leaf) if x is None else x for x, leaf in pairs])
-        limits = [piece if keep else None for piece, keep in zip(pieces, is_bounded, strict=True)]
-        return dataclasses.replace(self, limits=limits)
-
-    def _map(self, function: Callable, *trees: PyTree, other: Callable = lambda x, *_: x) -> PyTree:
-        """`function(lower, upper, *leaves)` where there are bounds, else `other(*leaves)`."""
-        entries = zip(self.limits, *map(jax.tree.leaves, trees), strict=True)
-        return jax.tree.structure(trees[0]).unflatten(
-            other(*leaves) if limits is None else function(*limits, *leaves)
-            for limits, *leaves in entries
-        )
+# Each is told the name, the two bounds and the start of an element.
+_CROSSED = "{} has a lower bound of {:g}, above its upper one of {:g}."
+_UNDEFINED = "{} has the bounds {:g} and {:g}. For none, write None or inf."
+_OUTSIDE = "{0} starts at {3:.9g}, outside its bounds [{1:.9g}, {2:.9g}]."
 
 
 def read_bounds(bounds: Any, params: PyTree, masks: Sequence[Any] | None = None) -> Box | None:
@@ -138,7 +45,7 @@ def read_bounds(bounds: Any, params: PyTree, masks: Sequence[Any] | None = None)
             limits = _checked_limits(low, high, leaf, mask, path)
         only_holds &= limits is None
         if np.ndim(mask):
-            limits = _holding(_limits(None, None, leaf) if limits is None else limits, leaf, mask)
+            limits = _holding(unlimited(leaf) if limits is None else limits, leaf, mask)
         found.append(limits)
     return Box(found, only_holds) if any(each is not None for each in found) else None
 
@@ -209,14 +116,12 @@ def _checked_limits(low: Any, high: Any, leaf: Any, mask: Any, path: Any) -> Any
         raise ValueError(f"{name} is complex, and so has no order. Bound its parts as two leaves.")
     if not is_known(limits):
         return limits
-    faults = {"{} has a lower bound of {:g}, above its upper one of {:g}.": limits[0] > limits[1]}
-    faults["{} has the bounds {:g} and {:g}. For none, write None or inf."] = np.isnan(limits).any(
-        0
-    )
     start = np.asarray(leaf, limits.dtype) if is_known(leaf) else limits[0]
-    outside = "{0} starts at {3:.9g}, outside its bounds [{1:.9g}, {2:.9g}]."
-    faults[outside] = ((start < limits[0]) | (start > limits[1])) & mask
-    for message, is_wrong in faults.items():
+    for message, is_wrong in (
+        (_CROSSED, limits[0] > limits[1]),
+        (_UNDEFINED, np.isnan(limits).any(0)),
+        (_OUTSIDE, ((start < limits[0]) | (start > limits[1])) & mask),
+    ):
         for index in np.argwhere(is_wrong)[:1].tolist():
             values = (float(each[*index]) for each in (*limits, start))
             raise ValueError(message.format(entry_name(path, index), *values))
@@ -240,14 +145,3 @@ def _limits(low: Any, high: Any, leaf: Any) -> Any:
 def _holding(limits: Any, leaf: Any, mask: np.ndarray) -> Any:
     xp = np if is_known(limits) and is_known(leaf) else jnp
     return xp.where(mask[None], limits, xp.asarray(leaf, limits.dtype)[None])
-
-
-def _distance(x: jax.Array, bound: jax.Array, sign: int) -> jax.Array:
-    distance = bound - x
-    overshoots = sign * (x + distance) > sign * bound
-    return jnp.where(overshoots, distance * (1 - float(jnp.finfo(distance.dtype).eps)), distance)
-
-
-def is_blocked(low: Any, high: Any, x: Any, direction: Any) -> jax.Array:
-    """Whether `x` cannot move in this `direction` at all."""
-    return ((x <= low) & (direction < 0)) | ((x >= high) & (direction > 0)) | (low == high)

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp._bounds import Box, read_bounds
+from jaxopt_bp._bounds import read_bounds
+from jaxopt_bp._box import Box
 from jaxopt_bp._compile import Traced, arrays_only, full_precision, jit_arrays, retraced
 from jaxopt_bp._data import as_traced
 from jaxopt_bp._integers import trace_on_numbers

@@ -30,7 +30,8 @@ def upgrade_state(stored: PyTree, like: PyTree) -> PyTree:
     """Turns a state of any earlier format into today's.
 
     Levenberg-Marquardt then goes on with the damping μI that it was using, and a plain function
-    with L-BFGS if that was its default. A state of today's format, or of an optimizer whose state has not changed, comes back with the same values.
+    with L-BFGS if that was its default. A state of today's format, or of an optimizer whose state
+    has not changed, comes back with the same values.
 
     Args:
       stored: The checkpoint as nested dicts and lists, which is how Orbax restores it with no

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_bp._bounds import Box
+from jaxopt_bp._box import Box
 from jaxopt_bp._packing import Packing
 from jaxopt_bp._trees import PyTree, is_inexact_array, mesh_of, split_leaves
 from jaxopt_bp.curvature.sharding import ONE_DEVICE, Devices

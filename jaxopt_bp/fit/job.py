@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import optax
 
-from jaxopt_bp._bounds import Box
+from jaxopt_bp._box import Box
 from jaxopt_bp._contract import Sealed
 from jaxopt_bp._data import as_arrays, check_indexes, check_orientation, count_rows
 from jaxopt_bp._report import all_records

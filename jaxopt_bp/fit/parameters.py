@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxopt_bp._bounds import Box, as_prefix, read_bounds
+from jaxopt_bp._bounds import as_prefix, read_bounds
+from jaxopt_bp._box import Box
 from jaxopt_bp._compile import Mixed
 from jaxopt_bp._data import as_array
 from jaxopt_bp._packing import check_leaf_count

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxopt_bp._bounds import Box
+from jaxopt_bp._box import Box
 from jaxopt_bp._compile import jit_arrays
 from jaxopt_bp._jaxprs import Program
 from jaxopt_bp._report import Report, Restart, StepInfo, read_report

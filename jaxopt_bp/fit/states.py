@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp._bounds import Box
+from jaxopt_bp._box import Box
 from jaxopt_bp._contract import refuse_bounds
 from jaxopt_bp._packing import packed_like, unpacked
 from jaxopt_bp._report import StepInfo, all_records, read_report

@@ -93,7 +93,7 @@ class Objective:
         The first group keeps its weight. `groups` chooses as `balance` does in `fit`, which
         repeats this as it goes. A sampler in `data` is drawn once.
         """
-        chosen, params, args = self.choose(groups), _floats_as_arrays(params), as_traced(args)
+        chosen, params, args = self.choose(groups), _as_parameters(params), as_traced(args)
         parts = self.split(first_draw(data, params, has_groups=True))
         inputs = arrays_only(params), parts, arrays_only(args)
         weights = _balanced_weights(self.traced(params, parts, args), *inputs, chosen)
@@ -232,7 +232,7 @@ class Objective:
         return sum(jnp.asarray(rate, dtype) * jnp.sum(to_real(x, dtype) ** 2) for x, rate in pairs)
 
     def _evaluate(self, params: PyTree, data: PyTree, args: PyTree) -> tuple[jax.Array, list]:
-        params, parts, args = _floats_as_arrays(params), self.split(data), as_traced(args)
+        params, parts, args = _as_parameters(params), self.split(data), as_traced(args)
         return _evaluate(
             self.traced(params, parts, args), arrays_only(params), parts, arrays_only(args)
         )
@@ -268,7 +268,7 @@ def _balanced_weights(
     return objective.balanced_weights(lambda params: params, params, (parts, args), chosen)
 
 
-def _floats_as_arrays(params: PyTree) -> PyTree:
+def _as_parameters(params: PyTree) -> PyTree:
     """A list of Python floats is parameters; a float beside arrays is one of a model's settings."""
     if any(map(is_inexact_array, jax.tree.leaves(params))):
         return params

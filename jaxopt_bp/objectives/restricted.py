@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxopt_bp._bounds import Box
+from jaxopt_bp._box import Box
 from jaxopt_bp._compile import Mixed, Traced, arrays_only, full_precision
 from jaxopt_bp._contract import unbound
 from jaxopt_bp._derivatives import find_modes, repairing

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_bp._bounds import Box
+from jaxopt_bp._box import Box
 from jaxopt_bp._contract import Sealed
 from jaxopt_bp._trees import PyTree
 from jaxopt_bp.linesearch.vectors import dot

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_bp._batching import in_blocks
-from jaxopt_bp._bounds import is_blocked
+from jaxopt_bp._box import is_blocked
 from jaxopt_bp._contract import Call
 from jaxopt_bp._report import StepInfo
 from jaxopt_bp._trees import PyTree, working_dtype

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 from jaxopt_bp._batching import any_in_batch, in_blocks
-from jaxopt_bp._bounds import Box
+from jaxopt_bp._box import Box
 from jaxopt_bp._trees import PyTree, reduce_together, rounding_unit
 from jaxopt_bp.curvature.normal import NormalEquations, diagonal_of, solve_normal
 from jaxopt_bp.curvature.plan import Plan
