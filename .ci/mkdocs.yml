@@ -11,6 +11,7 @@ nav:
   - index.md
   - methods.md
   - objectives.md
+  - likelihoods.md
   - inputs.md
   - fit.md
   - curves.md

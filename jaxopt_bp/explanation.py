@@ -16,7 +16,6 @@ from jaxopt_bp.curvature.plan import Plan, readable_size
 from jaxopt_bp.curvature.problem import Problem
 from jaxopt_bp.fit import fit
 from jaxopt_bp.fit.job import default_optimizer, with_keywords
-from jaxopt_bp.objectives.objective import Objective
 
 _SOLVERS = {
     None: "none: this optimizer takes the loss and its derivatives, and forms no JᵀJ",
@@ -103,9 +102,6 @@ def explain(
       >>> print(found.others["params['w']"])
       it goes through abs, which is not a matrix product
     """
-    if optimizer is None and not isinstance(loss, Objective):
-        jax.eval_shape(lambda: fit(loss, params, data, **options | {"max_steps": 0}).loss)
-        return Explanation()
     method = with_keywords(optimizer or default_optimizer(loss, params, None))
     found = [Explanation()]
 

@@ -198,7 +198,7 @@ def uncertainty(
     if not isinstance(objective, Objective):
         raise TypeError(
             "uncertainty needs the residuals, which a plain function hides. Pass the objective "
-            "that bp.squared_error makes of them."
+            "that bp.squared_error makes of them, or for a likelihood bp.convex_loss."
         )
     chosen = _measured_groups(objective, measured)
     data = prepare_data(objective, first_draw(data, params, objective.has_groups), "data")

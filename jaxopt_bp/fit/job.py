@@ -11,7 +11,7 @@ from jaxopt_bp._box import Box
 from jaxopt_bp._contract import Sealed
 from jaxopt_bp._data import as_arrays, check_indexes, check_orientation, count_rows
 from jaxopt_bp._report import all_records
-from jaxopt_bp._trees import PyTree, mesh_of, one_number
+from jaxopt_bp._trees import PyTree, is_array, mesh_of, one_number
 from jaxopt_bp.fit.result import FitState
 from jaxopt_bp.fit.stopping import Goals
 from jaxopt_bp.linesearch.vectors import size
@@ -142,7 +142,10 @@ def default_optimizer(loss: Callable, params: PyTree, state: Any) -> Sealed:
     if isinstance(loss, Objective):
         return cast(Sealed, levenberg_marquardt())
     kinds = {type(record) for record in all_records(state)}
-    is_small = size(params) <= MOST_FOR_BFGS and mesh_of(params) is None
+    is_small = (
+        size([*filter(is_array, jax.tree.leaves(params))]) <= MOST_FOR_BFGS
+        and mesh_of(params) is None
+    )
     is_dense = BfgsState in kinds or (is_small and optax.ScaleByLBFGSState not in kinds)
     return cast(Sealed, bfgs()) if is_dense else lbfgs()
 

@@ -193,6 +193,8 @@ def _backtrack(
     is_short = (jnp.abs(step) <= eps ** (1 / 3) * size) | (jnp.abs(point + step) <= size / 4)
     last_digits = jnp.sum(jnp.abs(hessian.diagonal * size) * size) * eps ** (4 / 3)
     falls = (gain > tolerance) & ~(jnp.all(is_short) & (gain <= last_digits))
+    # Only rounding stops a likelihood whose variance shrinks to nothing.
+    falls |= (loss < 0) & ~(last_digits <= -loss)
 
     no, none = jnp.array(False), jnp.zeros(len(point), bool)
     place = _Place(loss_fn, point, eps, loss, noise, tolerance)

@@ -165,7 +165,7 @@ def _cholesky(matrix: jax.Array) -> jax.Array:
         return jnp.where((places == index)[:, None], row[None], rows), None
 
     start = jnp.concatenate([matrix, jnp.eye(size, dtype=matrix.dtype)], 1)
-    return jax.lax.scan(eliminate, start, places, unroll=size <= _UNROLLED)[0]
+    return jax.lax.scan(eliminate, start, jnp.asarray(places), unroll=size <= _UNROLLED)[0]
 
 
 def _positive_part(half: jax.Array) -> Root:

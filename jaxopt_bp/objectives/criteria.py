@@ -23,6 +23,11 @@ ROBUST_KINDS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
+def _static(default: str) -> Any:
+    """JAX's caches tell dataclasses apart by their fields alone, and not by their types."""
+    return dataclasses.field(default=default, kw_only=True, metadata={"static": True})
+
+
 class Root(NamedTuple):
     """B·z = coupling·(scale ∘ (z - shares·z)). What is None is left out.
 
@@ -79,6 +84,7 @@ class Criterion(abc.ABC):
 class Squares(Criterion):
     """The sum of squares."""
 
+    kind: str = _static("squares")
     is_likelihood, function_name = False, "residual"
 
     def value(self, z: jax.Array, example: Any, unit: Any = 1.0) -> jax.Array:
@@ -94,7 +100,6 @@ class Robust(Squares):
     """Σ scale²·rho((z / scale)²), with the curvature of reweighted least squares."""
 
     scale: Any
-    kind: str = dataclasses.field(metadata={"static": True})
 
     def value(self, z: jax.Array, example: Any, unit: Any = 1.0) -> jax.Array:
         scale = jnp.asarray(self.scale, z.dtype)
@@ -113,6 +118,7 @@ class Robust(Squares):
 class CrossEntropy(Criterion):
     """Softmax cross-entropy of logits, whose Hessian is diag(p) - ppᵀ."""
 
+    kind: str = _static("cross_entropy")
     function_name = "logits_fn"
 
     def value(self, z: jax.Array, example: Any, unit: Any = 1.0) -> jax.Array:

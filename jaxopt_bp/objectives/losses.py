@@ -89,7 +89,9 @@ def robust_error(
     if not isinstance(scale, jax.core.Tracer):
         check_range("scale", np.asarray(scale).item(), 0)
         scale = np.float64(scale)
-    return _objective(Robust(scale, kind), residual, weights, reduction, weight_decay, per_example)
+    return _objective(
+        Robust(scale, kind=kind), residual, weights, reduction, weight_decay, per_example
+    )
 
 
 def cross_entropy(

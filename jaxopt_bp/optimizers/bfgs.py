@@ -154,7 +154,8 @@ def _next_state(
     fresh = _diagonal_factor(point, slope, is_relative=last.restarts % 2 == 1)
     anew = jnp.where(jnp.eye(len(point), dtype=bool), fresh[None], 0), fresh * slope
     found = optax.tree.where(restarts, (*anew, fresh * anew[1]), (factor, whitened, image))
-    return BfgsState(found[0], point, gradient, *found[1:], last.restarts + restarts)
+    factor, whitened, image = found
+    return BfgsState(factor, point, gradient, whitened, image, last.restarts + restarts)
 
 
 def _parameters(variant: str, b: jax.Array, h: jax.Array, count: int) -> tuple[Any, Any]:

@@ -18,6 +18,7 @@ from jaxopt_bp._report import StepInfo
 from jaxopt_bp._trees import reduce_together, rounding_unit
 from jaxopt_bp.curvature import Factor, LinearModel, Pivots, SolverState, System
 from jaxopt_bp.curvature.solvers.contract import LEAST_PIVOT
+from jaxopt_bp.objectives.convex import Convex
 from jaxopt_bp.optimizers.corrections import Trial
 from jaxopt_bp.optimizers.least_squares import Regularization, reported_loss
 
@@ -89,6 +90,7 @@ class ConvergenceTest:
         # Behind a layer that is saturated throughout, the others still adjust a constant.
         matters = ~regularization.masked(effect <= eps * self._loss)
         self._layers_matter = [jnp.any(layer) for layer in model.layout.hidden_layers(matters)]
+        self._has_collapsed = _has_collapsed(model, last_digits, eps)
         self._is_exact = is_exact(self._loss, last_digits)
         self.rounding = loss_rounding(self._loss, last_digits, sum(model.lengths), eps)
 
@@ -149,7 +151,20 @@ class ConvergenceTest:
             determined &= jnp.abs(predicted) <= _SURE_GAIN * self._loss
         else:
             determined = False
-        return determined | self._is_exact | regularization.is_outside
+        return ((determined | self._is_exact) & ~self._has_collapsed) | regularization.is_outside
+
+
+def _has_collapsed(model: LinearModel, last_digits: jax.Array, eps: float) -> jax.Array:
+    """Whether rounding alone has stopped a `convex_loss`, as when a variance shrinks to nothing.
+
+    An exact fit ends there too, but has next to nothing left to gain, or a loss of next to zero.
+    """
+    if not isinstance(model.problem.objective.criterion, Convex):
+        return jnp.array(False)
+    level = model.to_loss(model.loss)
+    loss = level + model.offset
+    is_fitted = (level <= 1e-3 * jnp.abs(loss)) | ((loss >= 0) & (loss <= 10 * level))
+    return ~(last_digits <= eps ** (2 / 3) * model.loss) & ~is_fitted
 
 
 def concluded(

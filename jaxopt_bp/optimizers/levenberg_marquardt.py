@@ -151,8 +151,8 @@ def levenberg_marquardt(
     JᵀJ comes from a sample of the rows; the gradient and that last test always take them all.
     On default settings a small formula starts with quick steps, which have no corrections.
 
-    `update` needs `params` and `value_fn`, an objective from `squared_error`, `robust_error` or
-    `cross_entropy`, with its `data` and `args`. It takes `bounds` as `fit` does. Under
+    `update` needs `params` and `value_fn`, an `Objective` such as `squared_error` or `convex_loss`
+    makes, with its `data` and `args`. It takes `bounds` as `fit` does. Under
     `optax.inject_hyperparams`, a `memory_limit` belongs in `static_args`.
 
     Args:

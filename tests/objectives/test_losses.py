@@ -36,6 +36,15 @@ def test_sum_mean_and_gradient():
     assert bp.squared_error(linear, reduction="mean")(PARAMS, (X, Y)) == pytest.approx(SQUARES / 14)
 
 
+def test_two_kinds_of_loss_on_the_same_outputs_share_no_program():
+    data, logits = (X, np.arange(7) % 2), X @ PARAMS["w"]
+    squares = bp.squared_error(lambda w, row: row[0] @ w)
+    entropy = bp.cross_entropy(lambda w, x: x @ w)
+    assert squares(PARAMS["w"], data) == pytest.approx(np.sum(logits**2))
+    expected = np.sum(np.logaddexp(*logits.T) - logits[np.arange(7), data[1]])
+    assert entropy(PARAMS["w"], data) == pytest.approx(expected)
+
+
 def test_residuals_may_be_a_pytree_with_complex_parts():
     loss = bp.squared_error(lambda p: {"z": p * (3 + 4j), "rest": (p[0], None)}, reduction="mean")
     assert loss(np.ones(2)) == pytest.approx((25 + 25 + 1) / 3)
