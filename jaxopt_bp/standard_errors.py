@@ -268,7 +268,9 @@ def _estimate(
     else:
         noise = jnp.where(freedom > _LEAST_FREEDOM, found.misfit / jnp.sqrt(freedom), jnp.nan)
     noise = jnp.where(found.is_finite, noise, jnp.nan)
-    covariance = found.covariance._replace(scale=noise * found.covariance.scale)
+    # G is the curvature of half the loss, which is right for χ², twice a likelihood's.
+    scale = noise * found.covariance.scale / (2**0.5 if objective.criterion.is_likelihood else 1)
+    covariance = found.covariance._replace(scale=scale)
     errors = covariance.errors()
     shaped = Mixed(ravel_real(params)[1](errors))
     fields: Any = noise, freedom, params, None, shaped, covariance, errors, found.is_free
@@ -286,10 +288,9 @@ def _count_measurements(objective: Objective, data: PyTree, chosen: tuple) -> tu
 
 
 def _known_noise(objective: Objective, rows: list[int], chosen: tuple) -> float:
-    """1, but for the factors by which the loss differs from χ², or from twice a likelihood's."""
-    variance = 1 / 2 if objective.criterion.is_likelihood else 1
+    """1, but for the factor by which a mean differs from a sum."""
     if objective.reduction == "sum":
-        return variance**0.5
+        return 1.0
     terms = (objective.criterion.num_terms(t.output_types[1].tree) for t in objective.output_traces)
     sizes = {count * each for count, each in zip(rows, terms, strict=True) if count}
     if len(sizes) > 1:
@@ -297,7 +298,7 @@ def _known_noise(objective: Objective, rows: list[int], chosen: tuple) -> float:
             "With reduction='mean', groups of unequal size are not weighted by their known errors. "
             "Fit with reduction='sum'."
         )
-    return (variance / sizes.pop()) ** 0.5
+    return sizes.pop() ** -0.5
 
 
 def _check(found: Uncertainty, is_finite: jax.Array, knows_noise: bool) -> None:
