@@ -34,6 +34,7 @@ SIZES = {"small": ((2, 8, 3), 64), "large": ((8, 48, 3), 2048)}
 SWEEPS = ("coordinate_descent", "eigenvector_descent")
 RATE = 1e-4
 STEPS = {"first-order": 200, "searches": 20, "least-squares": 4, "objectives": 200, "models": 200}
+STEPS["features"] = 8
 LOOP_STEPS = 20
 EAGER_STEPS = 2  # Outside `jit`, `optax.lbfgs` compiles its loops again in every update.
 SECONDS = 0.1
@@ -48,6 +49,7 @@ class Entry(NamedTuple):
     optimizer: optax.GradientTransformation
     peer_name: str
     peer: Callable[[], Stepper]
+    bounds: Any = None
 
 
 def _methods(task: Task, methods: dict[str, tuple[Any, str, Any]]) -> dict[str, Entry]:
@@ -76,6 +78,7 @@ def searches(task: Task) -> dict[str, Entry]:
         "conjugate_gradient": bp.conjugate_gradient(),
         "scaled_conjugate_gradient": bp.scaled_conjugate_gradient(),
         "newton": bp.newton(),
+        "bfgs": bp.bfgs(),
         "lbfgs, wolfe search": optax.lbfgs(linesearch=wolfe),
         "lbfgs, exact search": optax.lbfgs(linesearch=bp.scale_by_exact_linesearch()),
         "lbfgs, golden section": optax.lbfgs(linesearch=bp.scale_by_golden_section()),
@@ -94,6 +97,36 @@ def least_squares(task: Task) -> dict[str, Entry]:
     problem = bp.squared_error(task.groups), task.params, task.data
     peer = functools.partial(solvers.nlls_gram, task)
     return {name: Entry(*problem, each, "nlls-gram", peer) for name, each in ours.items()}
+
+
+def _reweighted(params: Any, row: Any) -> jax.Array:
+    residuals = tasks.misfit(params, row)
+    return residuals * jax.lax.stop_gradient((1 + residuals**2) ** -0.25)
+
+
+def features(task: Task) -> dict[str, Entry]:
+    """Each beside the same optimizer on plain squares, without bounds."""
+    outputs, squares = (
+        lambda params, row: tasks.network(params, row[0]),
+        bp.squared_error(tasks.misfit),
+    )
+    separable = bp.convex_loss(outputs, lambda z, row: jnp.sum(jnp.cosh(z - row[1])))
+    coupled = bp.convex_loss(outputs, lambda z, row: jnp.sqrt(1 + jnp.sum((z - row[1]) ** 2)))
+    lm, bfgs = ("LM", bp.levenberg_marquardt()), ("bfgs", bp.bfgs())
+    cases = {
+        "separable convex_loss": (lm, separable, None),
+        "coupled convex_loss": (lm, coupled, None),
+        "LM, held weights": (lm, bp.squared_error(_reweighted), None),
+        "LM, bounds": (lm, squares, (-2, 2)),
+        "bfgs, held weights": (bfgs, bp.squared_error(_reweighted), None),
+        "bfgs, bounds": (bfgs, squares, (-2, 2)),
+    }
+    peer = lambda optimizer: lambda: solvers.optax_stepper(squares, optimizer)
+    params = jax.tree.map(lambda leaf: leaf.clip(-2, 2), task.params)
+    return {
+        name: Entry(loss, params, task.data["fit"], method, who, peer(method), bounds)
+        for name, ((who, method), loss, bounds) in cases.items()
+    }
 
 
 def _by_hand(ours: Any, params: Any, data: Any, name: str, theirs: Callable) -> Entry:
@@ -157,6 +190,7 @@ PARTS = {
     "first-order": first_order,
     "searches": searches,
     "least-squares": least_squares,
+    "features": features,
     "objectives": objectives,
     "models": model_entries,
 }
@@ -185,7 +219,7 @@ def _compiled_loop(stepper: Stepper, entry: Entry, steps: int) -> Record:
 
 
 def _fit(entry: Entry, steps: int) -> Record:
-    run = lambda: bp.fit(*entry[:4], max_steps=steps, progress=False)
+    run = lambda: bp.fit(*entry[:4], bounds=entry.bounds, max_steps=steps, progress=False)
     return _cost(run, lambda result: max(int(result.num_steps), 1))
 
 
@@ -197,7 +231,8 @@ def _loops(stepper: Stepper, entry: Entry, steps: int) -> Record:
 
 
 def measure_ours(entry: Entry, steps: int) -> Record:
-    stepper = solvers.optax_stepper(entry.loss, entry.optimizer)
+    bounds = {} if entry.bounds is None else {"bounds": entry.bounds}
+    stepper = solvers.optax_stepper(entry.loss, entry.optimizer, **bounds)
     return {"fit": _fit(entry, steps)} | _loops(stepper, entry, steps)
 
 

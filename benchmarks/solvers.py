@@ -32,14 +32,14 @@ class Runner(NamedTuple):
     costs: Record
 
 
-def optax_stepper(loss: Any, optimizer: Any) -> Stepper:
+def optax_stepper(loss: Any, optimizer: Any, **keywords: Any) -> Stepper:
     """The standard Optax loop."""
     optimizer = optax.with_extra_args_support(optimizer)
 
     def step(params: Any, state: Any, data: Any) -> tuple[Any, Any]:
         value, grad = jax.value_and_grad(loss)(params, data)
         updates, state = optimizer.update(
-            grad, state, params, value=value, grad=grad, value_fn=loss, data=data
+            grad, state, params, value=value, grad=grad, value_fn=loss, data=data, **keywords
         )
         return optax.apply_updates(params, updates), state
 

@@ -43,7 +43,8 @@ class Uncertainty:
 
     Attributes:
       noise: The s by which all errors are scaled: the standard deviation of a weighted residual.
-      degrees_of_freedom: The measured residuals, less the parameters that they determine.
+      degrees_of_freedom: The measured residuals, or a likelihood's examples, less the parameters
+        that they determine.
     """
 
     noise: jax.Array
@@ -284,7 +285,8 @@ def _count_measurements(objective: Objective, data: PyTree, chosen: tuple) -> tu
         is_in * (count_rows(part) if group.per_example and part is not None else 1)
         for group, part, is_in in entries
     ]
-    return rows, [traced.output_types[0].size for traced in objective.output_traces]
+    sizes = (traced.output_types[0].size for traced in objective.output_traces)
+    return rows, [*map(objective.criterion.num_terms, sizes)]
 
 
 def _known_noise(objective: Objective, rows: list[int], chosen: tuple) -> float:

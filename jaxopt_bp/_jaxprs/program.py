@@ -63,6 +63,18 @@ _IN_FORMULAS = (
     "reduce_prod scatter scatter-add triangular_solve"
 )
 _LONGEST_FORMULA = 500
+_KINKED = (
+    "abs",
+    "max",
+    "min",
+    "clamp",
+    "select_n",
+    "reduce_max",
+    "reduce_min",
+    "sort",
+    "sqrt",
+    "cond",
+)
 # Besides arithmetic, what leaves each element in its place.
 _IN_PLACE = (
     "eq ne lt le gt ge and or not is_finite stop_gradient jit custom_jvp_call clamp lgamma digamma "
@@ -237,6 +249,12 @@ class Program:
             if not reached.isdisjoint(operation.inputs)
             for equation in self._equations(operation)
         )
+
+    @property
+    def has_kinks(self) -> bool:
+        """Whether the slope of some operation on floats can jump."""
+        is_float = lambda equation: jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.inexact)
+        return any(each.primitive.name in _KINKED and is_float(each) for each in self._equations())
 
     @property
     def length(self) -> int:

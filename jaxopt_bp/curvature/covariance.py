@@ -99,13 +99,15 @@ def estimate_covariance(problem: Problem, measured: Problem | None) -> Estimate:
     resolution = _resolution(layout)
     shift = jnp.sqrt(decay / norms / norms + resolution**2)
     factor = triangular.absorb(upper / norms[None], jnp.diag(shift))
-    root = jnp.where(free[None], triangular.inverse_factor(factor.ravel()), 0)
+    signed = root = jnp.where(free[None], triangular.inverse_factor(factor.ravel()), 0)
     if isinstance(problem.objective.criterion, Convex):
         negative = jnp.where(counts[None], _part(problem, model, -1) / norms[None], 0) @ root.T
         values, vectors = jnp.linalg.eigh(
             jnp.eye(layout.size, dtype=root.dtype) - negative.T @ negative
         )
-        root = (vectors * jax.lax.rsqrt(jnp.maximum(values, (resolution / 10) ** 2))[None]).T @ root
+        signed = (
+            vectors * jax.lax.rsqrt(jnp.maximum(values, (resolution / 10) ** 2))[None]
+        ).T @ root
 
     own, own_upper = (model, upper) if measured is None else _factored(measured)
     own_upper = jnp.where(
@@ -113,7 +115,7 @@ def estimate_covariance(problem: Problem, measured: Problem | None) -> Estimate:
     )
     scale = jnp.where(free, 1 / norms / model.column_unit, 0)
     return Estimate(
-        Covariance(jax.vmap(layout.to_leaf_order)(root), layout.to_leaf_order(scale), resolution),
+        Covariance(jax.vmap(layout.to_leaf_order)(signed), layout.to_leaf_order(scale), resolution),
         misfit=(jnp.sqrt(own.data_loss) * own.residual_unit).astype(layout.dtype),
         effective=jnp.sum((own_upper @ root.T) ** 2),
         is_free=layout.to_leaf_order(free),

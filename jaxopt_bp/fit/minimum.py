@@ -18,6 +18,7 @@ from jaxopt_bp._trees import rounding_unit, scattered_numbers
 from jaxopt_bp.curvature import hessian as hessians
 from jaxopt_bp.curvature.hessian import Function, Hessian, sizes_of
 from jaxopt_bp.curvature.undamped import Undamped
+from jaxopt_bp.fit import kinks
 
 _MOST_DENSE_PARAMETERS = 400
 # The most single parameters that are probed, and so named.
@@ -119,6 +120,7 @@ def examine(
     in_network: np.ndarray,
     layers: list[slice],
     lenient: Any,
+    has_kinks: bool,
     gauss_newton: GaussNewton | None,
 ) -> Verdict:
     """A minimum is a point where no trial gains more than rounding, and that is no plateau.
@@ -132,6 +134,7 @@ def examine(
       in_network: Which belong to a network, where some idle units are no fault.
       layers: Its hidden weight matrices, none of which may be idle as a whole.
       lenient: The method has given up, so a digit less of the loss suffices.
+      has_kinks: The loss has an operation whose slope can jump.
       gauss_newton: If there are residuals, their linear model at a point, for a mask.
     """
     gradient, product = hessians.derivatives(loss_fn, point)
@@ -143,6 +146,8 @@ def examine(
     effect = jnp.where(free, jnp.abs(hessian.diagonal * size) * size, jnp.inf)
 
     place, found = _backtrack(loss_fn, point, eps, gradient, hessian, lenient)
+    if has_kinks and len(point) <= kinks.MOST_PARAMETERS:
+        found = _leave_kinks(place, gradient, hessian, product, found)
     found = _survey(place, hessian, effect, in_network, found)
     if gauss_newton is not None:
         found = found._replace(falls=found.falls | _is_staircase(place, gradient, hessian))
@@ -202,6 +207,18 @@ def _backtrack(
     return place, found.having_tried(point[None] + steps, losses)
 
 
+def _leave_kinks(
+    place: _Place, gradient: jax.Array, hessian: Hessian, product: Function, found: _Findings
+) -> _Findings:
+    """Looks further where a smooth function with this slope would have fallen."""
+    step = hessian.descend(gradient)
+    unexplained = jnp.abs(gradient + product(step)) @ sizes_of(place.point)
+    is_kink = ~found.falls & ~(jnp.abs(gradient @ step) + unexplained <= _SURE * place.tolerance)
+    goal = place.loss - place.tolerance
+    point, loss = kinks.search_along_kinks(place.loss_fn, place.point, goal, is_kink)
+    return found.having_tried(point[None], loss[None])._replace(falls=found.falls | (loss < goal))
+
+
 def _is_staircase(place: _Place, gradient: jax.Array, hessian: Hessian) -> jax.Array:
     """Whether a sum of squares rises, over a short step, by far more than its slopes allow.
 
@@ -212,12 +229,12 @@ def _is_staircase(place: _Place, gradient: jax.Array, hessian: Hessian) -> jax.A
     steps = _SHORT_STEP * jnp.outer(np.array([1, -1], point.dtype), hessian.descend(gradient))
     slope_of = hessians.gradient_of(place.loss_fn, point)
     after, beyond = jax.lax.map(lambda x: (place.loss_fn(x), slope_of(x)), point[None] + steps)
-    near, far = steps @ gradient, jnp.sum(steps * beyond, 1)
+    near, far, level = steps @ gradient, jnp.sum(steps * beyond, 1), jnp.abs(loss)
     excess = jnp.max(after - loss - jnp.maximum(jnp.maximum(near, far), 0))
-    is_promising = -near[0] > jnp.maximum(_SHORT_STEP * _SURE_SHARE * loss, place.tolerance)
-    is_rough = jnp.fmax(excess, place.noise) > _SURE_SHARE * loss
+    is_promising = -near[0] > jnp.maximum(_SHORT_STEP * _SURE_SHARE * level, place.tolerance)
+    is_rough = jnp.fmax(excess, place.noise) > _SURE_SHARE * level
     # A loss near the rounding of the model's terms is rough at a true minimum too.
-    is_large = loss > _SURE_SIZE * place.eps * jnp.sum(jnp.abs(hessian.diagonal * size) * size)
+    is_large = level > _SURE_SIZE * place.eps * jnp.sum(jnp.abs(hessian.diagonal * size) * size)
     return is_large & (is_rough | (is_promising & (excess > place.tolerance)))
 
 

@@ -130,7 +130,10 @@ def _trace_loss(group: Group, outputs: PyTree, data: PyTree, args: PyTree, how: 
     except Exception as error:
         inputs = ", ".join(["outputs", *["example"] * takes_example, *["args"] * takes_args])
         shapes = jax.tree.map(np.shape, outputs)
-        error.add_note(f"jaxopt_bp called {name}({inputs}), with outputs of shape {shapes}.")
+        error.add_note(
+            f"jaxopt_bp called {name}({inputs}), with outputs of shape {shapes}. The example is a "
+            "whole row of the data, so take the target from it: lambda z, row: loss(z, row[1])."
+        )
         raise
     program, inputs = traced.read()
     check_loss_broadcasts(program, [inputs[i] for i in range(len(jax.tree.leaves(outputs)))], name)

@@ -95,15 +95,17 @@ def _rule(
     is_finite = jnp.isfinite(jnp.sum(gradient) + jnp.sum(point))
     point, gradient = optax.tree.where(is_finite, (point, gradient), (last.point, last.gradient))
     restarts = (last.restarts == 0) | (is_finite & ~search.info.accepted)
+    # With weights that move, only the search's last gradient is of the same function as before.
+    change = ravel_real(search.grad)[0] - last.gradient if call.has_weights else None
     if call.box is None:
-        own = _next_state(last, point, gradient, None, restarts, variant)
+        own = _next_state(last, point, gradient, change, None, restarts, variant)
         direction = -own.image
     else:
         # Bertsekas's two-metric projection: what is about to meet a bound follows its own slope.
         descent = jnp.where(restarts, 0, -jnp.sum(last.factor**2, 1) * gradient)
         ahead = call.box.moved(params, unravel(descent))
         free = ravel_real(call.box.inward(ahead, unravel(gradient), -1))[0] == gradient
-        own = _next_state(last, point, gradient, free, restarts, variant)
+        own = _next_state(last, point, gradient, change, free, restarts, variant)
         direction = jnp.where(free, -own.image, descent)
     call = call._replace(grad=updates) if call.grad is None else call
     updates, search = wolfe.search(unravel(direction), search, params, call, **wolfe.QUASI_NEWTON)
@@ -114,21 +116,22 @@ def _next_state(
     last: BfgsState,
     point: jax.Array,
     gradient: jax.Array,
+    change: jax.Array | None,
     free: jax.Array | None,
     restarts: jax.Array,
     variant: str,
 ) -> BfgsState:
-    """S after the step s to `point`, which changed the gradient by y."""
-    factor, step, change = last.factor, point - last.point, gradient - last.gradient
-    if free is None:
-        slope, whitened = gradient, gradient @ factor
-        image = factor @ whitened
-        y, image_of_y = whitened - last.whitened, image - last.image
-    else:
+    """S after the step s to `point`, which made the `change` y in the gradient, if not the plain one."""
+    factor, step, slope = last.factor, point - last.point, gradient
+    is_plain = change is None and free is None
+    change = gradient - last.gradient if change is None else change
+    if free is not None:
         # The slopes of what stood on a bound would make the others' curvature look too large.
         slope, change = jnp.where(free, gradient, 0), jnp.where(step != 0, change, 0)
-        whitened, y = slope @ factor, change @ factor
-        image, image_of_y = factor @ whitened, factor @ y
+    whitened = slope @ factor
+    image = factor @ whitened
+    y = whitened - last.whitened if is_plain else change @ factor
+    image_of_y = image - last.image if is_plain else factor @ y
 
     # From here on s and y are in the coordinates in which H is the identity.
     distance = (step @ last.gradient) / (last.whitened @ last.whitened)

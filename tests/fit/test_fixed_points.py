@@ -1,5 +1,7 @@
 """Weights under `stop_gradient` hold through a step, and the fit ends at their fixed point."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -99,6 +101,18 @@ def test_causal_weights_solve_an_equation():
     loss = bp.squared_error(residuals, per_example=False)
     result = bp.fit(loss, network((1, 8, 1)), np.linspace(0, 2, 30), max_steps=200)
     assert u(result.params, jnp.array(2.0)) == pytest.approx(np.cos(6), abs=1e-4)
+
+
+def test_causal_weights_in_a_plain_function(x32):
+    def loss(values):
+        values = jnp.append(0.1, values)
+        squares = (jnp.diff(values) - 0.2 * values[:-1] * (1 - values[:-1])) ** 2 * 100
+        return stop_gradient(jnp.exp(100 * (squares - jnp.cumsum(squares)))) @ squares
+
+    expected = list(
+        itertools.accumulate(range(40), lambda u, _: u + 0.2 * u * (1 - u), initial=0.1)
+    )
+    assert_allclose(bp.fit(loss, jnp.zeros(40)).params, expected[1:], atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,9 @@ def test_a_learnt_variance_has_the_errors_of_its_indefinite_hessians():
     covariance = np.linalg.inv(jax.hessian(loss)(result.params, data))
     assert result.success
     assert_allclose(covariance @ jax.grad(loss)(result.params, data), 0, atol=1e-7)
-    assert_allclose(bp.uncertainty(loss, result.params, data).covariance, covariance, atol=1e-10)
+    found = bp.uncertainty(loss, result.params, data)
+    assert_allclose(found.covariance, covariance, atol=1e-10)
+    assert found.noise == 1 and found.degrees_of_freedom == pytest.approx(300 - 6)
 
 
 def test_deep_ritz_finds_the_energy_of_the_exact_solution():
@@ -172,6 +174,26 @@ def test_a_loss_without_a_minimum_is_no_success():
     assert not bp.fit(interpolating, network((2, 8, 2)), (rows(5, 2), np.arange(5.0))).success
     falling = bp.convex_loss(predictor, lambda z, row: -z)
     assert not bp.fit(falling, jnp.zeros(3), COUNTS).success
+
+
+def test_a_likelihood_that_rounding_has_ruined_is_no_success(x32):
+    def negative_binomial(outputs, row):
+        (log_mean, log_size), y, gammaln = outputs, row[1], jax.scipy.special.gammaln
+        size = jnp.exp(log_size)
+        total = (size + y) * jnp.logaddexp(log_size, log_mean)
+        return (
+            total
+            - gammaln(y + size)
+            + gammaln(size)
+            - size * log_size
+            - y * log_mean
+            + gammaln(y + 1)
+        )
+
+    loss = bp.convex_loss(lambda p, row: (row[0] @ p[:3], p[3]), negative_binomial)
+    for seed in range(10):
+        result = bp.fit(loss, jnp.zeros(4), regression_data("Poisson", (600, 3, 1, 0), seed))
+        assert not result.success or result.loss > 1000
 
 
 def test_an_exact_fit_is_a_success():
