@@ -121,7 +121,7 @@ def _next_state(
     restarts: jax.Array,
     variant: str,
 ) -> BfgsState:
-    """S after the step s to `point`, which made the `change` y in the gradient, if not the plain one."""
+    """S after the step s to `point`. The `change` y in the gradient is by default the plain one."""
     factor, step, slope = last.factor, point - last.point, gradient
     is_plain = change is None and free is None
     change = gradient - last.gradient if change is None else change

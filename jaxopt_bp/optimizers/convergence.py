@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxopt_bp._batching import shortcut
 from jaxopt_bp._report import StepInfo
-from jaxopt_bp._trees import reduce_together, rounding_unit
+from jaxopt_bp._trees import reduce_together, rounding_unit, scattered_numbers
 from jaxopt_bp.curvature import Factor, LinearModel, Pivots, SolverState, System
 from jaxopt_bp.curvature.solvers.contract import LEAST_PIVOT
 from jaxopt_bp.objectives.convex import Convex
@@ -90,7 +90,7 @@ class ConvergenceTest:
         # Behind a layer that is saturated throughout, the others still adjust a constant.
         matters = ~regularization.masked(effect <= eps * self._loss)
         self._layers_matter = [jnp.any(layer) for layer in model.layout.hidden_layers(matters)]
-        self._has_collapsed = _has_collapsed(model, last_digits, eps)
+        self._last_digits, self._eps = last_digits, eps
         self._is_exact = is_exact(self._loss, last_digits)
         self.rounding = loss_rounding(self._loss, last_digits, sum(model.lengths), eps)
 
@@ -151,20 +151,29 @@ class ConvergenceTest:
             determined &= jnp.abs(predicted) <= _SURE_GAIN * self._loss
         else:
             determined = False
-        return ((determined | self._is_exact) & ~self._has_collapsed) | regularization.is_outside
+        determined |= self._is_exact
+        if isinstance(model.problem.objective.criterion, Convex):
+            # With `predicted` in it, the branch comes after every other sum over devices.
+            is_due, straight = (check == 0) & ~jnp.isnan(predicted), model.plan.straight
+            determined &= shortcut(is_due, self._is_sound, lambda: False, straight=straight)
+        return determined | regularization.is_outside
 
+    def _is_sound(self) -> jax.Array:
+        """Whether more than rounding has stopped a `convex_loss`, which may have no lower bound.
 
-def _has_collapsed(model: LinearModel, last_digits: jax.Array, eps: float) -> jax.Array:
-    """Whether rounding alone has stopped a `convex_loss`, as when a variance shrinks to nothing.
-
-    An exact fit ends there too, but has next to nothing left to gain, or a loss of next to zero.
-    """
-    if not isinstance(model.problem.objective.criterion, Convex):
-        return jnp.array(False)
-    level = model.to_loss(model.loss)
-    loss = level + model.offset
-    is_fitted = (level <= 1e-3 * jnp.abs(loss)) | ((loss >= 0) & (loss <= 10 * level))
-    return ~(last_digits <= eps ** (2 / 3) * model.loss) & ~is_fitted
+        A variance may have shrunk to nothing, or the formula's terms may have lost all digits. An
+        exact fit is rough too, but has next to nothing left to gain, or a loss of next to zero.
+        """
+        model, eps, level = self._model, self._eps, self._model.to_loss(self._model.loss)
+        loss = level + model.offset
+        is_negligible = level <= eps**0.5 * jnp.abs(loss)
+        is_fitted = is_negligible | ((loss >= 0) & (loss <= 10 * level))
+        nudge = (
+            4 * eps * model.point * jnp.sign(scattered_numbers(model.point.shape, self._loss.dtype))
+        )
+        noise = jnp.abs(model.evaluate(nudge)[0] - model.origin)
+        is_fine = self._last_digits <= eps ** (2 / 3) * self._loss
+        return jnp.where(is_fine, noise <= _SURE_GAIN * self._loss, is_fitted)
 
 
 def concluded(
