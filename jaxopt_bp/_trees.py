@@ -115,6 +115,16 @@ def short_sum(array: jax.Array, axis: int) -> jax.Array:
     return functools.reduce(jnp.add, jnp.unstack(array, axis=axis))
 
 
+def contract(matrix: jax.Array, vector: jax.Array, axis: int) -> jax.Array:
+    """The product along one axis of `matrix`, at full precision.
+
+    Asked for that precision, a CPU takes five times as long. No device rounds float64 anyway.
+    """
+    if matrix.dtype == vector.dtype == np.float64:
+        return jnp.tensordot(matrix, vector, (axis, 0), precision="default")
+    return jnp.sum(matrix * jnp.expand_dims(vector, 1 - axis), axis)
+
+
 def scattered_numbers(shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """Fixed numbers in [-1, 1] with no pattern. `jax.random` would take far longer to compile."""
     count = math.prod(shape)

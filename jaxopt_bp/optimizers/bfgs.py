@@ -9,7 +9,7 @@ import optax
 from jaxopt_bp._checks import check_choice
 from jaxopt_bp._contract import Call, transformation
 from jaxopt_bp._report import Report
-from jaxopt_bp._trees import PyTree, ravel_real, working_dtype
+from jaxopt_bp._trees import PyTree, contract, ravel_real, reduce_together, working_dtype
 from jaxopt_bp.linesearch import wolfe
 from jaxopt_bp.linesearch.vectors import size, widen
 from jaxopt_bp.optimizers.dense_hessian import check_memory
@@ -92,7 +92,7 @@ def _rule(
 ) -> tuple[PyTree, tuple]:
     (last, search), (point, unravel) = state, ravel_real(widen(params))
     gradient = ravel_real(updates)[0].astype(point.dtype)
-    is_finite = jnp.isfinite(jnp.sum(gradient) + jnp.sum(point))
+    is_finite = jnp.isfinite(jnp.sum(gradient + point))
     point, gradient = optax.tree.where(is_finite, (point, gradient), (last.point, last.gradient))
     restarts = (last.restarts == 0) | (is_finite & ~search.info.accepted)
     # With weights that move, only the search's last gradient is of the same function as before.
@@ -128,37 +128,45 @@ def _next_state(
     if free is not None:
         # The slopes of what stood on a bound would make the others' curvature look too large.
         slope, change = jnp.where(free, gradient, 0), jnp.where(step != 0, change, 0)
-    whitened = slope @ factor
-    image = factor @ whitened
-    y = whitened - last.whitened if is_plain else change @ factor
-    image_of_y = image - last.image if is_plain else factor @ y
+    whitened = contract(factor, slope, 0)
+    image = contract(factor, whitened, 1)
+    y = whitened - last.whitened if is_plain else contract(factor, change, 0)
+    image_of_y = image - last.image if is_plain else contract(factor, y, 1)
+    moved = image_of_y if free is None else jnp.where(step != 0, image_of_y, 0)
 
     # From here on s and y are in the coordinates in which H is the identity.
-    distance = (step @ last.gradient) / (last.whitened @ last.whitened)
-    s, curvature, length = distance * last.whitened, step @ change, y @ y
-    b, h, overlap = s @ s / curvature, length / curvature, s @ y / length
+    before = last.whitened
+    products = step * last.gradient, before * before, step * change, y * y, before * y
+    _, sums = reduce_together(sums=[*products, step * slope, moved * slope])
+    fall, squares, curvature, length, cross, step_slope, moved_slope = sums
+    distance = fall / squares
+    b, h, overlap = distance * fall / curvature, length / curvature, distance * cross / length
     tau, phi = _parameters(variant, b, h, len(point))
     scale = jax.lax.rsqrt(jnp.asarray(tau, point.dtype))
-    across = phi * h / curvature / (1 + jnp.sqrt(1 + phi * jnp.maximum(b * h - 1, 0)))
     along = jax.lax.rsqrt(curvature) * jax.lax.rsqrt(length)
-    left = along * step - scale / length * image_of_y, scale * across * (step - image_of_y / h)
-    right = y, s - overlap * y
-    images = image_of_y, distance * last.image - overlap * image_of_y
-    terms = jnp.stack([jnp.stack(each) for each in (left, right, images)])
-    learns = ~restarts & (curvature > 0) & jnp.isfinite(scale * jnp.sum(terms))
-    scale, (left, right, images) = jnp.where(learns, scale, 1), jnp.where(learns, terms, 0)
-    if free is not None:
-        left = jnp.where(step[None] != 0, left, 0)
+    across = scale * phi * h / curvature / (1 + jnp.sqrt(1 + phi * jnp.maximum(b * h - 1, 0)))
+    learns = (curvature > 0) & jnp.isfinite(along + across / h + scale / length + overlap)
+    scale, keep = jnp.where(learns, scale, 1), lambda x: jnp.where(learns, x, 0)
 
-    shares = left @ slope
-    whitened = scale * whitened + shares @ right
-    image = scale * (scale * image + shares @ images) + (right @ whitened) @ left
+    def columns(step: jax.Array, moved: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return keep(along * step - scale / length * moved), keep(across * (step - moved / h))
+
+    def rows(y: jax.Array, before: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return keep(y), keep(distance * before - overlap * y)
+
+    # S becomes scale·S + Σ column·rowᵀ, and what is known of the old one gives the new products.
+    dot = lambda left, right: left[0] * right[0] + left[1] * right[1]
+    left, right, shares = columns(step, moved), rows(y, before), columns(step_slope, moved_slope)
+    whitened = scale * whitened + dot(shares, right)
+    _, overlaps = reduce_together(sums=[row * whitened for row in right])
+    image = scale * (scale * image + dot(shares, rows(image_of_y, last.image))) + dot(
+        overlaps, left
+    )
     factor = scale * factor + jnp.outer(left[0], right[0]) + jnp.outer(left[1], right[1])
-    fresh = _diagonal_factor(point, slope, is_relative=last.restarts % 2 == 1)
-    anew = jnp.where(jnp.eye(len(point), dtype=bool), fresh[None], 0), fresh * slope
-    found = optax.tree.where(restarts, (*anew, fresh * anew[1]), (factor, whitened, image))
-    factor, whitened, image = found
-    return BfgsState(factor, point, gradient, whitened, image, last.restarts + restarts)
+    state = BfgsState(factor, point, gradient, whitened, image, last.restarts)
+    # Unlike `cond`, a loop that does not run leaves the matrix where it is.
+    is_due = lambda state: restarts & (state.restarts == last.restarts)
+    return jax.lax.while_loop(is_due, lambda state: _restarted(state, slope), state)
 
 
 def _parameters(variant: str, b: jax.Array, h: jax.Array, count: int) -> tuple[Any, Any]:
@@ -176,9 +184,13 @@ def _parameters(variant: str, b: jax.Array, h: jax.Array, count: int) -> tuple[A
     return tau, (1 - theta) / sigma
 
 
-def _diagonal_factor(point: jax.Array, slope: jax.Array, is_relative: jax.Array) -> jax.Array:
-    """For a first trial of length 1. A relative one ends a stall that is due to units."""
-    sizes = jnp.where(is_relative & (point != 0), jnp.abs(point), 1)
+def _restarted(state: BfgsState, slope: jax.Array) -> BfgsState:
+    """For a trial of length 1. Every other time that is relative, to end a stall due to units."""
+    sizes = jnp.where((state.restarts % 2 == 1) & (state.point != 0), jnp.abs(state.point), 1)
     largest = jnp.max(jnp.abs(sizes * slope), initial=0)
-    factor = sizes * jax.lax.rsqrt(largest * jnp.linalg.norm(sizes * slope / largest))
-    return jnp.where((factor > 0) & jnp.isfinite(factor), factor, 1)
+    roots = sizes * jax.lax.rsqrt(largest * jnp.linalg.norm(sizes * slope / largest))
+    roots = jnp.where((roots > 0) & jnp.isfinite(roots), roots, 1)
+    products = {"whitened": roots * slope, "image": roots * (roots * slope)}
+    # XLA would lift the mask of `jnp.diag` out of the loop, and so compute it in every update.
+    factor = jnp.fill_diagonal(jnp.zeros_like(state.factor), roots, inplace=False)
+    return state._replace(factor=factor, restarts=state.restarts + 1, **products)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_bp._derivatives import Modes, jacobian
-from jaxopt_bp._trees import PyTree, from_real, short_sum, to_real
+from jaxopt_bp._trees import PyTree, contract, from_real, short_sum, to_real
 from jaxopt_bp.curvature.structure.layers import Layer
 from jaxopt_bp.curvature.structure.layout import Layout, Part
 from jaxopt_bp.objectives.term import Term
@@ -88,7 +88,7 @@ def vjp(rows: Rows, residuals: jax.Array) -> jax.Array:
             if part.radial is not None:
                 product += (part.weights * jnp.tensordot(part.radial, residuals)).ravel()
             return product
-        return expand(part) @ residuals.ravel()
+        return contract(expand(part), residuals.ravel(), 1)
 
     return jnp.concatenate([one(part) for part in rows])
 
