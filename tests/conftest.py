@@ -26,6 +26,19 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Most of the suite's time is compilation of tiny programs, where optimisation buys nothing.
     jax.config.update("jax_disable_most_optimizations", not config.getoption("--optimised"))
+    option = config.option
+    if not (option.file_or_dir or option.keyword or option.markexpr):
+        option.markexpr = "not slow"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each case of a test compiles anew, so a bare `pytest` takes only the first."""
+    seen = set()
+    for item in items:
+        if (test := item.nodeid.partition("[")[0]) in seen:
+            item.add_marker(pytest.mark.slow)
+        seen.add(test)
 
 
 @pytest.fixture

@@ -272,6 +272,11 @@ def test_a_fit_is_one_program_however_it_is_continued(solver, program, is_commit
     np.testing.assert_allclose(result.params, [2, 1])
 
 
+def test_a_method_built_anew_is_the_same_object_and_so_is_not_traced_again():
+    for make in bp.bfgs, bp.conjugate_gradient, bp.scale_by_conjugate_gradient, bp.newton:
+        assert make() is make()
+
+
 def test_a_trace_keeps_no_argument_alive():
     data = np.ones(3)
     traced, reference = Traced(jnp.sum, data), weakref.ref(data)

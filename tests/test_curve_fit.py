@@ -95,6 +95,7 @@ def test_infinite_variances_come_with_their_cause():
     assert np.isinf(pcov).all() and np.allclose(popt, [2, 1])
 
 
+@pytest.mark.slow
 def test_a_column_of_rounding_determines_nothing():
     cancelling = lambda t, a, k, c, g: (g * decay(t, a, k, 0) + g * c) / g
     with pytest.warns(RuntimeWarning, match=r"do not determine g\."):
@@ -105,6 +106,7 @@ def test_a_column_of_rounding_determines_nothing():
     assert np.isfinite(bp.curve_fit(decay, T, decay(T, 2, 0.7, 0, xp=np)).pcov).all()
 
 
+@pytest.mark.slow
 def test_a_fit_short_of_a_minimum_raises():
     with pytest.raises(RuntimeError, match="Optimal parameters not found"):
         bp.curve_fit(decay, T, Y, maxfev=1)

@@ -143,6 +143,7 @@ def test_a_coefficient_beside_a_network(dtype):
     assert len(repr(found).splitlines()) < 12
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_truth_under_vmap(x32):
     t = np.linspace(0, 4, 12)
     ys = 2 * np.exp(-0.7 * t) + np.random.default_rng(0).normal(0, 0.03, (2000, 12))

@@ -124,7 +124,7 @@ def _direction_options(beta: str, restart_every: int | None, max_overlap: float 
     if restart_every is not None:
         check_budget("restart_every", restart_every)
     check_range("max_overlap", max_overlap, 0)
-    return {"formula": _FORMULAS[beta], "restart_every": restart_every, "max_overlap": max_overlap}
+    return {"beta": beta, "restart_every": restart_every, "max_overlap": max_overlap}
 
 
 def _init_directions(params: PyTree, **_: object) -> ScaleByConjugateGradientState:
@@ -136,9 +136,11 @@ def _direction_rule(
     state: ScaleByConjugateGradientState,
     params: PyTree,
     call: Call,
+    *,
+    beta: str,
     **options: Any,
 ) -> tuple[PyTree, ScaleByConjugateGradientState]:
-    state = turn(updates, state, **options)
+    state = turn(updates, state, formula=_FORMULAS[beta], **options)
     return cast_like(optax.tree.scale(-1, state.direction), updates), state
 
 
@@ -153,9 +155,10 @@ def _rule(
     call: Call,
     *,
     linesearch: optax.GradientTransformation,
+    beta: str,
     **options: Any,
 ) -> tuple[PyTree, tuple]:
-    directions = turn(updates, state[0], **options)
+    directions = turn(updates, state[0], formula=_FORMULAS[beta], **options)
     if call.grad is None:
         call = call._replace(grad=updates)
     updates, search_state = run_search(linesearch, directions.direction, state[1:], params, call)

@@ -28,6 +28,7 @@ def test_an_entrant_solves_the_inverse_problem(solver, monkeypatch):
     assert physics.measure(solver, "growth", options, 60)["best_error"] <= 1e-2
 
 
+@pytest.mark.slow
 def test_a_sampler_solves_convection_where_fixed_points_miss_it():
     task = equations.convection(0)
     is_solved = lambda snapshot: jax.jit(task.error)(snapshot.params) < 1e-4

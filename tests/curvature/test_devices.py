@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def run_all(*argument_lists):
     command = [sys.executable, "-m", "tests.curvature.on_devices"]
@@ -17,10 +19,12 @@ def run_all(*argument_lists):
             process.kill()
 
 
+@pytest.mark.slow
 def test_four_devices_give_the_result_of_one_and_exchange_only_sums():
     run_all([])
 
 
+@pytest.mark.slow
 def test_two_processes_over_loopback_give_the_result_of_one():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])

@@ -125,6 +125,7 @@ def test_a_step_on_a_gpu_seldom_stops_for_the_host(name, dtype, profile, monkeyp
     assert 3 * result.num_steps < len(stops) <= 8 * result.num_steps + 10
 
 
+@pytest.mark.slow
 def test_kept_rows_are_sampled_on_a_gpu(profile, monkeypatch):
     profile("gpu", chunk_work=0, least_rows=512)
     x = np.linspace(-1, 1, 300_001)
@@ -140,6 +141,7 @@ def test_kept_rows_are_sampled_on_a_gpu(profile, monkeypatch):
     np.testing.assert_allclose(sampled.params, whole.params, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_under_vmap_only_a_fit_that_needs_the_second_pass_pays_for_it(profile, monkeypatch):
     calls, twice = collections.Counter(), triangular.cholesky_twice
 

@@ -64,6 +64,7 @@ def test_the_state_of_such_a_fit_is_that_of_a_loop():
     assert shapes(state.optimizer) == shapes(optimizer.init(state.params))
 
 
+@pytest.mark.slow
 def test_one_of_many_leaves_is_frozen_named_or_regularised_by_itself():
     mask = jax.tree.map(lambda leaf: leaf is LEAVES["b"][3], LEAVES)
     chain = optax.chain(optax.freeze(mask), bp.levenberg_marquardt())

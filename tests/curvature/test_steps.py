@@ -107,6 +107,7 @@ def test_models(make, num_layers, count, form):
     assert_same_step(our_step(loss, params, data, DAMPING), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("solver", "count", "limit"),
     [
@@ -213,6 +214,7 @@ BLOCKS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=16)
 @given(
     blocks=st.lists(st.tuples(st.sampled_from(BLOCKS), st.integers(0, 2)), min_size=1, max_size=4),

@@ -29,6 +29,7 @@ def decay(t, y, k):
     return -k * y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "adjoint", ["RecursiveCheckpointAdjoint", "ForwardMode", "DirectAdjoint", "BacksolveAdjoint"]
 )
@@ -134,6 +135,7 @@ def test_callbacks_in_float32_with_rows_that_are_not_kept(name, solver, x32):
     assert (status(result), result.params) == ("CONVERGED", pytest.approx(0.7, rel=1e-5))
 
 
+@pytest.mark.slow
 def test_a_solver_that_gives_up_leaves_the_best_parameters_and_advice():
     def populations(rates, **options):
         field = lambda t, y, r: y * jnp.array([r[0] - r[1] * y[1], r[2] * y[0] - r[3]])

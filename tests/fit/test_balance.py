@@ -51,6 +51,7 @@ def test_the_units_of_a_group_do_not_matter(rows):
     assert error(small.params) < 1e-4 and "weights" in repr(small)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [None, optax.lbfgs(), optax.adam(0.02)])
 def test_it_ends_at_the_minimum_of_the_weights_that_it_shows(optimizer):
     loss = bp.squared_error({"a": lambda p: jnp.exp(p) - 20, "b": lambda p: p - 1})

@@ -55,6 +55,7 @@ def test_the_others_adapt_to_a_parameter_on_its_bound(optimizer, x32):
     assert result.status == bp.Status.CONVERGED and result.at_minimum
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -155,6 +156,7 @@ def test_an_update_ends_inside_whatever_the_rounding(x32):
     assert state.info.at_minimum
 
 
+@pytest.mark.slow
 def test_each_fit_of_a_vmap_has_its_bounds_and_their_derivatives():
     def fitted(low, ys):
         bounds = jnp.stack([-jnp.inf, low]), None
@@ -289,6 +291,7 @@ def test_bayesian_regularization_holds_an_element():
     assert result.params[1] == 0.2
 
 
+@pytest.mark.slow
 def test_a_held_element_passes_its_derivative_on():
     fitted = lambda start: bp.fit(DECAY, start, DATA, trainable=[True, False], max_steps=30).params
     assert_allclose(

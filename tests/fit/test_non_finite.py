@@ -50,6 +50,7 @@ def test_a_dose_of_zero_in_float32_and_other_units(x32):
     assert_same(result.params / np.array([1, 1e-9, 1]), by_scipy(), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_dose_of_zero_in_a_plain_loss_and_in_batches():
     plain = lambda p, data: jnp.sum((hill(data[0], *p) - data[1]) ** 2)
     assert_same(bp.fit(plain, HILL_START, (DOSES, RESPONSES)).params, by_scipy(), rtol=1e-5)
@@ -66,6 +67,7 @@ def test_a_dose_of_zero_in_an_update():
     assert_same(params, by_scipy(), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_dose_of_zero_under_vmap_and_differentiation():
     top = lambda responses: bp.fit(HILL, HILL_START, (DOSES, responses), max_steps=50).params[0]
     tops, slopes = jax.vmap(jax.value_and_grad(top))(np.stack([RESPONSES, 2 * RESPONSES]))
@@ -119,6 +121,7 @@ CAUSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", CAUSES)
 def test_the_message_locates_the_cause(cause):
     *problem, pattern = CAUSES[cause]

@@ -91,6 +91,7 @@ def test_a_callback_another_limit_and_a_continuation_compile_nothing(compilation
     assert rest.state.step == whole.num_steps
 
 
+@pytest.mark.slow
 def test_hard_fits_of_a_vmap_go_on_alone():
     x, y = measure(50)
     starts = np.tile(START, (80, 1))

@@ -74,6 +74,7 @@ def test_a_plateau_near_the_zero_function_is_no_success(balance):
         assert not wrong or (not result.success and "short of a solution" in result.message)
 
 
+@pytest.mark.slow
 def test_noisy_rows_end_as_a_success_only_with_patience():
     loss = bp.squared_error(lambda p, y: p - y)
     noisy = lambda key: 1 + jax.random.normal(key, (300,))
@@ -92,6 +93,7 @@ def test_float32(x32):
     np.testing.assert_allclose(forward(params, grid), np.exp(-2 * grid), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_inverse_problem_stays_at_the_exact_models_rate():
     task = equations.growth(0)
     result = bp.fit(bp.squared_error(task.groups), task.params, task.data)
@@ -99,6 +101,7 @@ def test_an_inverse_problem_stays_at_the_exact_models_rate():
     assert task.error(result.params) < 1e-3 and task.error(result.state.params) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", [uniform, where_it_hurts])
 def test_a_checkpoint_resumes_exactly(sampler, tmp_path):
     run = lambda steps, **more: bp.fit(LOSS, START, data(sampler), max_steps=steps, **more)

@@ -46,6 +46,7 @@ def test_rounding_never_lets_a_descent_method_rise(make):
     assert losses[-1] < 0.2 and (np.diff(losses) <= 0).all()
 
 
+@pytest.mark.slow
 def test_trusting_slopes_follows_a_narrow_valley_to_its_floor():
     optimizer = bp.conjugate_gradient(linesearch=bp.scale_by_wolfe_linesearch(trust_slopes=True))
     result = bp.fit(network_loss, WEIGHTS, optimizer=optimizer, max_steps=30_000)

@@ -11,6 +11,7 @@ from jaxopt_bp.fit import implicit
 from tests.fit.curve import LOSS, METHODS, NOISY, OPTIMUM, START, T, assert_same, curve, status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["levenberg_marquardt", "lbfgs", "momentum"])
 def test_one_bad_fit_spares_the_rest_of_a_batch(method):
     ys = np.array([curve([2, k, 0.5], T) for k in np.linspace(0.3, 1, 8)])
@@ -35,6 +36,7 @@ def test_learning_rates_can_be_mapped_and_each_gets_its_own_ending():
     assert batch.num_steps[0] == 3000 > batch.num_steps[2] > batch.num_steps[1]
 
 
+@pytest.mark.slow
 def test_keys_can_be_mapped_and_states_continued():
     options = {"batch_size": 6, "validation": NOISY}
     run = lambda steps, **k: bp.fit(
@@ -65,6 +67,7 @@ def differences():
     return np.array([by_data, solve(y, 1 + h) - solve(y, 1 - h)]) / (2 * h)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "optimizer"), [(jax.jacfwd, None), (jax.jacrev, None), (jax.jacrev, optax.lbfgs())]
 )
@@ -110,6 +113,7 @@ LEVELS = 3 + 0.5 * (YEARS - 2015) + np.sin(YEARS)
 ZEROS = {"offset": 0.0, "slope": 0.0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
 def test_the_derivative_of_a_slope_over_calendar_years_in_float32(mode, x32):
     slope = lambda y: bp.fit(LINE, ZEROS, (YEARS, y)).params["slope"]
@@ -124,6 +128,7 @@ def test_derivatives_do_not_depend_on_units(unit, x32):
     )
 
 
+@pytest.mark.slow
 def test_a_frozen_leaf_does_not_move_with_the_data():
     chain = optax.chain(optax.freeze({"offset": True, "slope": False}), bp.levenberg_marquardt())
     x = YEARS - 2015
@@ -131,6 +136,7 @@ def test_a_frozen_leaf_does_not_move_with_the_data():
     assert_same(found, {"offset": np.zeros(10), "slope": x / (x @ x)}, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -150,6 +156,7 @@ def test_a_fit_that_ends_elsewhere_than_a_stationary_point_has_no_derivative(opt
         assert_same(jax.grad(rate)(NOISY[1], assume_stationary=True), expected, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_tight_target_is_stationary_enough():
     rate = lambda y, target: bp.fit(LOSS, START, (T, y), target_loss=target).params[1]
     exact = curve([2, 0.7, 0.5], T)

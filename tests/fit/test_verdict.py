@@ -18,6 +18,7 @@ BOX_DATA = np.array([1.0, 2, 3, 5, 7, 10]), np.array([109.0, 149, 149, 191, 213,
 PLATEAU = np.array([170.0, 60])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("start", [(1, 1), (1, 0.1), (1, 8), PLATEAU])
 def test_boxbod_leaves_its_plateau(start, dtype):
@@ -38,6 +39,7 @@ def test_a_method_that_stays_on_a_plateau_fails_and_names_the_parameter(optimize
     assert "no effect   params['k'][0], params['k'][1]" in repr(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "tau"), [("float32", -7e13), ("float32", 1e28), ("float64", -1e120)]
 )
@@ -71,6 +73,7 @@ def test_parameters_that_run_off_together_are_no_minimum():
     assert np.abs(result.params).max() > 1e3 and not result.success
 
 
+@pytest.mark.slow
 def test_a_curved_valley_is_followed_where_no_short_step_shows_a_gain(x32):
     """Two decays of nearly one rate, whose large sizes cancel."""
     t = np.linspace(0, 320, 33)
@@ -96,6 +99,7 @@ def test_a_valley_is_followed_out_of_a_loss_that_rounding_has_made_jagged(x32):
         assert result.success and result.loss < 400 * np.sum(np.cos(2 * t) ** 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_term_too_many_is_no_failure_once_nothing_can_be_gained(dtype):
     t = np.linspace(0, 4, 60)
@@ -117,6 +121,7 @@ def peak(size):
     return loss, (x, 2 * np.exp(-((x - 4) ** 2)) + 0.01 * np.cos(7 * x))
 
 
+@pytest.mark.slow
 def test_a_peak_that_starts_outside_the_data_is_found(x32):
     loss, data = peak(60)
     result = bp.fit(loss, jnp.array([1.0, 40, 1]), data)
@@ -142,6 +147,7 @@ def test_both_attempts_share_one_history_and_one_budget_and_resume_exactly():
         assert_same(rest.state, whole.state, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [3, 200])
 def test_under_vmap_each_fit_makes_its_own_attempts(count):
     start, alone, _ = two_attempts()
@@ -186,6 +192,7 @@ MINIMA = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("plain", [False, True])
 @pytest.mark.parametrize("name", MINIMA)
@@ -247,6 +254,7 @@ def test_a_method_that_has_left_its_best_point_has_not_converged_there():
     assert not bp.fit(LOSS, OPTIMUM, NOISY, chain, max_steps=3000).success
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [bp.levenberg_marquardt, bp.gauss_newton, bp.bayesian_regularization]
 )
@@ -266,6 +274,7 @@ def test_a_constraint_after_the_method_is_never_broken():
     assert result.params.min() >= 0 and not result.success
 
 
+@pytest.mark.slow
 def test_a_loss_that_rounding_has_made_a_staircase_is_no_minimum(x32):
     """Near its Gompertz limit, Richards' curve raises 1 + 1e-5 to the power of a million."""
     richards = lambda p, x, exp=jnp.exp: p[0] / (1 + exp(p[1] - p[2] * x)) ** (1 / p[3])

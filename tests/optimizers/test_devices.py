@@ -8,12 +8,14 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import AxisType
 
 import jaxopt_bp as bp
 from tests.optimizers.scalar_cases import DESCENT_METHODS, update
 
 
+@pytest.mark.slow
 def test_every_scalar_method_follows_its_data_to_other_devices():
     settings = {
         "JAX_PLATFORMS": "cpu",
