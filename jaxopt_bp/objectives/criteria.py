@@ -21,11 +21,8 @@ ROBUST_KINDS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "soft_l1": lambda t: 2 * t / (jnp.sqrt(1 + t) + 1),
     "cauchy": jnp.log1p,
 }
-
-
-def _static(default: str) -> Any:
-    """JAX's caches tell dataclasses apart by their fields alone, and not by their types."""
-    return dataclasses.field(default=default, kw_only=True, metadata={"static": True})
+# Each criterion has a `kind`: JAX's caches tell dataclasses apart by their fields, not their types.
+_STATIC = {"static": True}
 
 
 class Root(NamedTuple):
@@ -84,7 +81,7 @@ class Criterion(abc.ABC):
 class Squares(Criterion):
     """The sum of squares."""
 
-    kind: str = _static("squares")
+    kind: str = dataclasses.field(default="squares", kw_only=True, metadata=_STATIC)
     is_likelihood, function_name = False, "residual"
 
     def value(self, z: jax.Array, example: Any, unit: Any = 1.0) -> jax.Array:
@@ -118,7 +115,7 @@ class Robust(Squares):
 class CrossEntropy(Criterion):
     """Softmax cross-entropy of logits, whose Hessian is diag(p) - ppᵀ."""
 
-    kind: str = _static("cross_entropy")
+    kind: str = dataclasses.field(default="cross_entropy", metadata=_STATIC)
     function_name = "logits_fn"
 
     def value(self, z: jax.Array, example: Any, unit: Any = 1.0) -> jax.Array:

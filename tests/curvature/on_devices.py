@@ -68,9 +68,23 @@ def four_devices():
     np.testing.assert_allclose(jax.jit(jax.vmap(loss_on))(batch)[3], loss_on(np.asarray(batch)[3]))
 
     check_sampler(auto, explicit)
+    check_other_losses(auto, explicit)
     last = jax.devices()[-1]
     result = fit(*jax.device_put(problem(64), last))
     assert all(leaf.devices() == {last} for leaf in jax.tree.leaves(result))
+
+
+def check_other_losses(*meshes):
+    params, x = network((4, 6, 2)), rows(64, 4)
+    coupled = lambda z: jnp.sqrt(1 + z @ z) / jax.lax.stop_gradient(1 + z[0] ** 2)
+    convex = bp.convex_loss(misfit, coupled)
+    for loss in convex, lambda params, x: convex(params, x):
+        expected = flat(bp.fit(loss, params, x, max_steps=3).params)
+        for mesh in meshes:
+            spread = jax.device_put(x, NamedSharding(mesh, PartitionSpec("rows")))
+            with jax.set_mesh(mesh):
+                result = bp.fit(loss, params, spread, max_steps=3)
+            np.testing.assert_allclose(flat(result.params), expected, atol=1e-4)
 
 
 def check_sampler(*meshes):

@@ -36,7 +36,9 @@ def energy(outputs, x):
 @pytest.mark.parametrize("family", LOSSES)
 def test_a_regression_has_the_optimum_and_errors_of_statsmodels_in_any_units(family):
     loss = bp.convex_loss(predictor, LOSSES[family])
-    for seed, (intercept, decades) in enumerate([(0, 0), (4, 0), (1, 4)]):
+    for seed, (intercept, decades) in enumerate(
+        [(0, 0), (4 if family == "logistic" else 9, 0), (1, 4)]
+    ):
         data = regression_data(family, (300, 3, intercept, decades), seed)
         params, errors = reference(family, *data)
         result = bp.fit(loss, jnp.zeros(3), data)
