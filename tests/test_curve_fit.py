@@ -86,6 +86,7 @@ def test_columns_as_users_hold_them():
     assert_allclose(bp.curve_fit(by_place, columns, list(y), [0, 0, 0]).popt, expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_infinite_variances_come_with_their_cause():
     with pytest.warns(RuntimeWarning, match="do not determine a, b"):
         found = bp.curve_fit(lambda t, a, b, c: (a + b) * t + c, T, Y)

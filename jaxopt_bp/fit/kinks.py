@@ -8,7 +8,7 @@ from jaxopt_bp.curvature.hessian import Function, gradient_of, sizes_of
 
 MOST_PARAMETERS = 2000
 # The lengths of the trials, as shares of the parameters, and the most trials of each length.
-_LENGTHS, _MOST_TRIALS = (1 / 16, 1 / 256, 1 / 4096), 200
+_LENGTHS, _MOST_TRIALS = 16.0 ** -np.arange(1, 8), 200
 # What is left of a direction in which two gradients differ.
 _CONTRACTION = 0.3
 
@@ -23,7 +23,7 @@ def search_along_kinks(
     """
     slope_of, size, count = gradient_of(loss_fn, point), sizes_of(point), len(point)
     each = min(4 * count + 10, _MOST_TRIALS)
-    lengths = jnp.asarray(np.array(_LENGTHS, point.dtype))
+    lengths = jnp.asarray(_LENGTHS[jnp.finfo(point.dtype).eps / 32 < _LENGTHS**2], point.dtype)
 
     def try_next(carry: tuple) -> tuple:
         index, factor, mixture, _, _ = carry
@@ -42,6 +42,6 @@ def search_along_kinks(
         mixture += jnp.where(learns, share * (slope - mixture), 0)
         return index + 1, factor, jnp.where(is_first, slope, mixture), trial, loss_fn(trial)
 
-    goes_on = lambda carry: is_wanted & (carry[0] < each * len(_LENGTHS)) & ~(carry[-1] < goal)
+    goes_on = lambda carry: is_wanted & (carry[0] < each * len(lengths)) & ~(carry[-1] < goal)
     start = jnp.int32(0), jnp.diag(size), size, point, jnp.full_like(goal, jnp.inf)
     return jax.lax.while_loop(goes_on, try_next, start)[-2:]

@@ -16,6 +16,7 @@ def test_the_peers_get_the_loss_that_we_get(name):
     assert ours(*problem[2:]) == pytest.approx(problem.loss(*problem[2:]))
 
 
+@pytest.mark.slow
 def test_every_entrant_reaches_the_goal():
     times = quasi_newton.on_function("beale-2", argparse.Namespace(seconds=60))
     assert len(times) == 9 and all(seconds < 60 for (seconds,) in times.values())

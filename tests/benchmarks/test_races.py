@@ -41,6 +41,7 @@ def test_the_quick_plan_for_a_gpu_has_every_case_within_eight_minutes():
     assert sum(job.longest_seconds for job in jobs) < 8 * 60
 
 
+@pytest.mark.slow
 def test_the_parent_leaves_the_device_to_its_children():
     # This setting is refused once JAX has opened any device.
     code = (

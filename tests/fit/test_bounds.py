@@ -124,6 +124,7 @@ def test_a_minimum_where_the_slope_is_infinite():
     assert result.success
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["cholesky", "cg"])
 @pytest.mark.parametrize("bounded", ["gain", "weights"])
 def test_bounds_beside_and_in_a_wide_layer(solver, bounded):

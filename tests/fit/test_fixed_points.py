@@ -84,6 +84,7 @@ def test_a_loop_of_ones_own_reaches_it(loss, opt):
     assert_allclose(params, MOST_LIKELY, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_derivatives_are_those_of_the_fixed_point():
     information = DESIGN.T @ (DESIGN * np.exp(DESIGN @ MOST_LIKELY)[:, None])
     found = jax.jacrev(lambda y: bp.fit(SQUARES, jnp.zeros(2), (X, y)).params)(DATA[1])

@@ -64,6 +64,7 @@ def test_groups_weights_decay_and_a_robust_loss_reach_their_minimum():
     assert_allclose(jax.grad(loss)(result.params, data) * START / result.loss, 0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_every_interface_takes_the_same_steps():
     data, optimizer = measure(50), bp.levenberg_marquardt()
     whole = bp.fit(LOSS, START, data)

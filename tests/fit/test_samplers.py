@@ -43,6 +43,7 @@ def error(params):
     return np.max(np.abs(forward(params, GRID) - np.exp(-2 * GRID)))
 
 
+@pytest.mark.slow
 def test_it_starts_on_few_rows_takes_more_and_ends_by_itself():
     result = bp.fit(LOSS, START, data(), max_steps=5000)
     shares = np.asarray(result.history.share[: result.num_steps + 1])
@@ -51,6 +52,7 @@ def test_it_starts_on_few_rows_takes_more_and_ends_by_itself():
     assert result.loss == np.nanmin(result.history.loss) and error(result.params) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_target_is_met_on_held_out_rows_or_the_fit_is_no_success():
     met = bp.fit(LOSS, START, data(), target_loss=1e-8)
     assert met.status == bp.Status.CONVERGED and error(met.params) < 1e-4

@@ -120,6 +120,7 @@ def test_the_derivative_of_a_slope_over_calendar_years_in_float32(mode, x32):
     np.testing.assert_allclose(mode(slope)(np.float32(LEVELS)), (YEARS - 2019.5) / 82.5, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1e-12, 1e12])
 def test_derivatives_do_not_depend_on_units(unit, x32):
     slope = lambda y: bp.fit(LINE, ZEROS, (unit * (YEARS - 2015), y)).params["slope"] * unit

@@ -88,6 +88,7 @@ def test_a_curved_valley_is_followed_where_no_short_step_shows_a_gain(x32):
     assert stuck.success == (stuck.loss < 1.05 * result.loss)
 
 
+@pytest.mark.slow
 def test_a_valley_is_followed_out_of_a_loss_that_rounding_has_made_jagged(x32):
     """Richards' curve near its Gompertz limit, where 1 + exp(...) keeps few digits."""
     t = np.arange(1.0, 16)

@@ -167,6 +167,7 @@ def test_a_start_without_any_curvature_moves():
     assert result.success and result.params == pytest.approx((999.5 + 1000 + 1000.8 + 1) / 3)
 
 
+@pytest.mark.slow
 def test_a_loss_without_a_minimum_is_no_success():
     unbounded = bp.convex_loss(lambda params, _: params, gaussian)
     data = np.ones(5), np.ones(5)
@@ -178,6 +179,7 @@ def test_a_loss_without_a_minimum_is_no_success():
     assert not bp.fit(falling, jnp.zeros(3), COUNTS).success
 
 
+@pytest.mark.slow
 def test_a_likelihood_that_rounding_has_ruined_is_no_success(x32):
     def negative_binomial(outputs, row):
         (log_mean, log_size), y, gammaln = outputs, row[1], jax.scipy.special.gammaln
