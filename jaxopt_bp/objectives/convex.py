@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxopt_bp._jaxprs import Program
 from jaxopt_bp._trees import PyTree, short_sum
-from jaxopt_bp.objectives.criteria import Criterion, Root, positive_root
+from jaxopt_bp.objectives.criteria import Criterion, Root
 
 # The most outputs of one example that a loss may couple, and the most whose factor is unrolled.
 MOST_COUPLED, _UNROLLED = 512, 4
@@ -73,7 +73,7 @@ class Convex(Criterion):
 
         def one(z: jax.Array, example: Any, slopes: Any, size: Any) -> tuple:
             # A slope needs some curvature to be divided by, so that the gradient stays whole.
-            floor = positive_root(slopes / size * slopes / (4 * REACH)) ** 2
+            floor = jnp.maximum(slopes / size * slopes / (4 * REACH), _least_curvature(z))
             root = self.root(z, example, floor)
             level = jnp.sum(root.residuals(slopes) ** 2)
             return root, jnp.fmin(level, size)
@@ -95,7 +95,7 @@ class Expansion(NamedTuple):
 
     Attributes:
       level: How far the expansion falls, within reason. It stands for the loss of a least-squares
-        problem, which it is for squares, and no constant in the loss changes it.
+        problem, which it is for squares, and is never negative.
     """
 
     example: PyTree
@@ -136,6 +136,11 @@ class Expanded(Criterion):
         return jnp.where(is_rounding, simpson, direct)
 
 
+def _least_curvature(z: jax.Array) -> float:
+    """Outputs may have any units, so this is as small as leaves a root to divide by."""
+    return 1e3 * float(jnp.finfo(z.dtype).tiny)
+
+
 def _correlations(matrix: jax.Array, scale: jax.Array) -> jax.Array:
     inverse = jnp.where(scale > 0, 1 / scale, 0)
     return matrix * inverse[:, None] * inverse[None]
@@ -172,7 +177,7 @@ def _positive_part(half: jax.Array) -> Root:
     """Of a matrix, or of a diagonal."""
     if half.ndim == 1:
         return Root(jnp.sqrt(jnp.maximum(half, 0)))
-    scale = positive_root(jnp.abs(jnp.diag(half)))
+    scale = jnp.sqrt(jnp.abs(jnp.diag(half)))
     values, vectors = jnp.linalg.eigh(_correlations(half, scale))
     is_real = values > 16 * len(half) * float(jnp.finfo(half.dtype).eps)
     coupling = jnp.sqrt(jnp.where(is_real, values, 0))[:, None] * vectors.T

@@ -104,7 +104,7 @@ class Robust(Squares):
 
     def root(self, z: jax.Array, example: Any) -> Root:
         slope = jax.grad(self._of_squares)((z / jnp.asarray(self.scale, z.dtype)) ** 2)
-        return Root(positive_root(slope))
+        return Root(_positive_root(slope))
 
     def _of_squares(self, squares: jax.Array) -> jax.Array:
         return jnp.sum(ROBUST_KINDS[self.kind](squares))
@@ -128,9 +128,9 @@ class CrossEntropy(Criterion):
 
     def root(self, z: jax.Array, example: Any) -> Root:
         shares = jax.nn.softmax(z)
-        return Root(positive_root(shares / 2), shares)
+        return Root(_positive_root(shares / 2), shares)
 
 
-def positive_root(curvature: jax.Array) -> jax.Array:
+def _positive_root(curvature: jax.Array) -> jax.Array:
     """Its square root, kept where a slope can be divided by it."""
     return jnp.sqrt(jnp.maximum(curvature, jnp.finfo(curvature.dtype).tiny ** 0.5))

@@ -84,15 +84,11 @@ def trace_group(
     num_rows = count_rows(data, group.label("data")) if by_row else 1
     if classifies:
         _check_pairs(data, group.label("data"))
-    name, function, has_data = (
-        group.label(criterion.function_name),
-        group.function,
-        data is not None,
-    )
+    name, has_data = group.label(criterion.function_name), data is not None
 
     def flat_outputs(params: PyTree, example: PyTree, args: PyTree) -> tuple:
         inputs = [example[0] if classifies else example] if has_data else []
-        tree = function(params, *inputs, *([] if args is None else [args]))
+        tree = group.function(params, *inputs, *([] if args is None else [args]))
         outputs = _output_arrays(tree, name)
         flat = [to_real(array, working_dtype(outputs)).ravel() for array in outputs]
         widen = lambda x: jnp.asarray(x, jnp.promote_types(jnp.result_type(x), flat[0].dtype))

@@ -159,9 +159,8 @@ def _next_state(
     left, right, shares = columns(step, moved), rows(y, before), columns(step_slope, moved_slope)
     whitened = scale * whitened + dot(shares, right)
     _, overlaps = reduce_together(sums=[row * whitened for row in right])
-    image = scale * (scale * image + dot(shares, rows(image_of_y, last.image))) + dot(
-        overlaps, left
-    )
+    image = scale * image + dot(shares, rows(image_of_y, last.image))
+    image = scale * image + dot(overlaps, left)
     factor = scale * factor + jnp.outer(left[0], right[0]) + jnp.outer(left[1], right[1])
     state = BfgsState(factor, point, gradient, whitened, image, last.restarts)
     # Unlike `cond`, a loop that does not run leaves the matrix where it is.

@@ -59,6 +59,16 @@ def test_float32_resolves_a_likelihood_whose_terms_cancel(x32, constant):
     assert_allclose((result.params - params) / errors, 0, atol=0.01)
 
 
+def test_float32_outputs_in_any_units(x32):
+    x, y = regression_data("Gamma", (300, 2, 1, 0), 0)
+    mean = lambda params, row, unit: unit * jnp.exp(predictor(params, row))
+    loss = bp.convex_loss(mean, lambda mean, row: row[1] / mean + jnp.log(mean))
+    for unit in 1e-9, 1.0, 1e12:
+        result = bp.fit(loss, jnp.zeros(2), (x, unit * y), args=unit)
+        assert result.success
+        assert_allclose(result.params, reference("Gamma", x, y)[0], atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("solver", "count"), [("cholesky", 60), ("cholesky", 9), ("qr", 60), ("cg", 60), ("dense", 60)]
 )
