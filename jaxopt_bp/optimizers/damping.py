@@ -26,7 +26,7 @@ LONG_LEAF, MANY_PARAMETERS = 8, 64
 _LEAST_PLAIN_UNIT, _MOST_PLAIN_UNIT = 0.01, 30.0
 # How strongly a minibatch's verdict moves the damping, and after how many steps that fades.
 _VERDICT_WEIGHT, _VERDICT_STEPS = 0.25, 30
-_ANNEALING = 2.0
+_ANNEALING, _KEPT_RISE = 2.0, 4.0
 
 
 class Scaling(NamedTuple):
@@ -171,10 +171,16 @@ def after_success(
     """The multiplier for an accepted step that gained `ratio` times what was predicted."""
     if schedule == "marquardt":
         return 1 / factor
-    if schedule == "minibatch":
-        return 1
     nielsen = jnp.clip(1 - (2 * ratio - 1) ** 3, jnp.where(is_easy, FASTEST_FALL, 1 / 3), 2)
     return jnp.where(was_halved, 2, nielsen)
+
+
+def after_retries(attempts: jax.Array) -> jax.Array:
+    """The multiplier after a minibatch's step, which takes back most of what its rejections added.
+
+    No other rule lowers μ quickly there, so one early overshoot would slow the whole fit.
+    """
+    return jnp.minimum(1, _KEPT_RISE * 2.0 ** (attempts * (1 - attempts) // 2))
 
 
 def after_rejection(schedule: str, factor: Any, rejections: jax.Array) -> Any:

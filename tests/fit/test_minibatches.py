@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxopt_bp as bp
+from benchmarks.likelihoods import LOSSES, reference
 from tests.fit.curve import EXACT, LOSS, METHODS, NOISY, START, TRUTH, assert_same, status
 
 
@@ -63,6 +64,17 @@ def test_it_reaches_the_target_and_continues_exactly(optimizer):
     second = run(target_loss=0, max_steps=4, state=first.state)
     assert_same((second.state, second.params), (whole.state, whole.params), rtol=1e-12)
     assert whole.history.validation[8] == pytest.approx(LOSS(whole.state.params, NOISY))
+
+
+def test_an_early_overshoot_does_not_slow_the_whole_fit(x32):
+    rng = np.random.default_rng(1)
+    x = np.c_[np.ones(600), rng.normal(45, 12, 600), rng.lognormal(10.5, 0.5, 600)]
+    data = x, 1.0 * rng.poisson(np.exp(x @ [0, 0.03, 1e-5]))
+    params, errors = reference("Poisson", *data)
+    loss = bp.convex_loss(lambda p, row: row[0] @ p, LOSSES["Poisson"])
+    for key in range(3):
+        result = bp.fit(loss, jnp.zeros(3), data, batch_size=64, key=key)
+        assert np.abs((result.params - params) / errors).max() < 0.5
 
 
 def test_a_last_step_that_diverges_is_reported():
