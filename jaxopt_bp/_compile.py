@@ -159,24 +159,32 @@ class Traced:
         body, self._constants = hoist_constants(flat, *arrays)
         first = sum(map(is_input, jax.tree.leaves(arguments[:1])))
         self._code = _Code(flat, body.detached(), places, len(self._constants), first)
+        self._anchor: Any = None
 
     def __call__(self, *arguments: PyTree) -> Any:
-        leaves = jax.tree.leaves(arguments)
-        return _run(self._code, self._constants, [leaves[place] for place in self._code.places])
-
-    def holding(self, anchor: PyTree, *arguments: PyTree) -> Any:
-        """A call with the weights that `anchor` as the first argument gives, if there is one."""
-        if anchor is None or not self.has_weights:
-            return self(*arguments)
-        code, leaves = (
-            self._code,
-            [jax.tree.leaves(x) for x in ((anchor, arguments[1:]), arguments)],
-        )
-        before, now = ([jnp.asarray(each[place]) for place in code.places] for each in leaves)
-        program = Program(lambda *arrays: _run(code, self._constants, arrays), *now)
+        code, arrays = self._code, self._arrays(arguments)
+        if self._anchor is None or not self.has_weights:
+            return _run(code, self._constants, arrays)
+        arrays = [*map(jnp.asarray, arrays)]
+        program = Program(lambda *arrays: _run(code, self._constants, arrays), *arrays)
         weights = find_weights(program, program.inputs[: code.num_first])
-        outputs = run_holding(program, weights, before, now)
+        outputs = run_holding(program, weights, [*self._anchor, *arrays[code.num_first :]], arrays)
         return jax.tree.structure(self.output_types).unflatten(outputs)
+
+    def anchored(self, first: PyTree) -> Traced:
+        """A copy whose weights stay as they are for this `first` argument, or with None do not."""
+        leaves, places = jax.tree.leaves(first), self._code.places[: self._code.num_first]
+        anchor = None if first is None else [jnp.asarray(leaves[place]) for place in places]
+        return self.tree_unflatten(self._code, (self._constants, anchor))
+
+    def at_anchor(self, *arguments: PyTree) -> Any:
+        """A call with the anchor in place of the first argument."""
+        others = self._arrays(arguments)[self._code.num_first :]
+        return _run(self._code, self._constants, [*self._anchor, *others])
+
+    @property
+    def is_anchored(self) -> bool:
+        return self._anchor is not None
 
     @property
     def has_weights(self) -> bool:
@@ -193,13 +201,17 @@ class Traced:
         inputs = program.inputs[len(self._constants) :]
         return program, dict(zip(self._code.places, inputs, strict=True))
 
-    def tree_flatten(self) -> tuple[list, _Code]:
-        return self._constants, self._code
+    def _arrays(self, arguments: PyTree) -> list[Any]:
+        leaves = jax.tree.leaves(arguments)
+        return [leaves[place] for place in self._code.places]
+
+    def tree_flatten(self) -> tuple[tuple, _Code]:
+        return (self._constants, self._anchor), self._code
 
     @classmethod
-    def tree_unflatten(cls, code: _Code, constants: Any) -> Traced:
+    def tree_unflatten(cls, code: _Code, children: Any) -> Traced:
         traced = object.__new__(cls)
-        traced._constants, traced._code = list(constants), code
+        (traced._constants, traced._anchor), traced._code = children, code
         return traced
 
 

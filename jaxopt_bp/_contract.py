@@ -252,20 +252,19 @@ def _visible_leaves(seen: PyTree, full: PyTree) -> list[bool]:
 
 
 class _PlainLoss(NamedTuple):
-    """A function that is no objective, with the parameters at which its weights are held."""
+    """The trace of a function that is no objective, called as one is."""
 
     traced: Traced
-    anchor: PyTree = None
 
     def __call__(self, params: PyTree, keywords: dict[str, Any]) -> jax.Array:
-        return self.traced.holding(self.anchor, params, keywords)
+        return self.traced(params, keywords)
 
     @property
     def has_weights(self) -> bool:
         return self.traced.has_weights
 
     def anchored(self, params: PyTree) -> _PlainLoss:
-        return self._replace(anchor=params)
+        return _PlainLoss(self.traced.anchored(params))
 
 
 def unbound(function: Callable) -> tuple[Any, dict[str, Any]]:

@@ -134,6 +134,11 @@ def scattered_numbers(shape: tuple[int, ...], dtype: Any) -> jax.Array:
     return jnp.asarray(((mixed >> 8).astype(dtype) * 2.0**-23 - 1).reshape(shape))
 
 
+def nudges(point: jax.Array, eps: float, count: int) -> jax.Array:
+    """So many steps in the last digits of a vector, which show how rounding moves a loss."""
+    return 4 * eps * point[None] * jnp.sign(scattered_numbers((count, len(point)), point.dtype))
+
+
 def scramble(words: Any) -> Any:
     """A hash of each unsigned 32-bit integer."""
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):

@@ -236,9 +236,10 @@ class Program:
         """Whether one of these `kinds` occurs at any depth."""
         return any(_kind(equation) in kinds for equation in self._equations(within))
 
-    def is_elementwise_in(self, source: int) -> bool:
-        """For outputs as large as `source`, whether each reads only the element in its place."""
-        reached = self.downstream([source])
+    @property
+    def is_elementwise(self) -> bool:
+        """For outputs as large as the first input, whether each reads only its own place there."""
+        reached = self.downstream(self.inputs[:1])
         return all(
             _kind(equation) in _ARITHMETIC
             or (

@@ -17,7 +17,6 @@ from jaxopt_bp.curvature.problem import Problem
 from jaxopt_bp.curvature.solvers import triangular
 from jaxopt_bp.curvature.solvers.primal import triangle_of
 from jaxopt_bp.curvature.structure.layout import Layout
-from jaxopt_bp.objectives.convex import Convex
 
 # The root of the shift in rounding units, by the bytes of the dtype.
 _RESOLUTION = {4: 60, 8: 10**4}
@@ -100,7 +99,7 @@ def estimate_covariance(problem: Problem, measured: Problem | None) -> Estimate:
     shift = jnp.sqrt(decay / norms / norms + resolution**2)
     factor = triangular.absorb(upper / norms[None], jnp.diag(shift))
     signed = root = jnp.where(free[None], triangular.inverse_factor(factor.ravel()), 0)
-    if isinstance(problem.objective.criterion, Convex):
+    if problem.objective.criterion.is_general:
         negative = jnp.where(counts[None], _part(problem, model, -1) / norms[None], 0) @ root.T
         values, vectors = jnp.linalg.eigh(
             jnp.eye(layout.size, dtype=root.dtype) - negative.T @ negative
@@ -153,8 +152,8 @@ def _is_rounding(model: LinearModel, norms: jax.Array) -> jax.Array:
 
 def _factored(problem: Problem) -> tuple[LinearModel, jax.Array]:
     model = linearize(problem, make_plan(problem, find_hardware(), "qr"))
-    is_convex = isinstance(problem.objective.criterion, Convex)
-    return model, _part(problem, model, 1) if is_convex else _triangle(model)
+    is_general = problem.objective.criterion.is_general
+    return model, _part(problem, model, 1) if is_general else _triangle(model)
 
 
 def _part(problem: Problem, model: LinearModel, sign: int) -> jax.Array:

@@ -14,7 +14,6 @@ from jaxopt_bp.curvature.structure.jacobian import Jacobian, Joined, Member, lik
 from jaxopt_bp.curvature.structure.layout import Layout
 from jaxopt_bp.curvature.structure.portions import ALL_ROWS, Portioned, Share
 from jaxopt_bp.curvature.structure.rows import Outer, Rows
-from jaxopt_bp.objectives.convex import Convex
 from jaxopt_bp.objectives.term import Term
 
 type Residuals = list[jax.Array]
@@ -77,7 +76,7 @@ class LinearModel:
         penalty = self._penalty(layout.leaves)
         self.loss = self.origin = self.data_loss + penalty
         self.offset: Any = 0.0
-        if isinstance(problem.objective.criterion, Convex):
+        if problem.objective.criterion.is_general:
             level, true_loss = devices.total(each.expansion_totals() for each in self.jacobians)
             self.data_loss = level / self.residual_unit / self.residual_unit
             self.origin, self.offset = jnp.zeros_like(self.loss) + penalty, true_loss - level

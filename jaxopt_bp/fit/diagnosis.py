@@ -14,7 +14,6 @@ from jaxopt_bp._packing import unpacked
 from jaxopt_bp._trees import PyTree, is_inexact_array, is_known, ravel_real
 from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.result import name_coordinates
-from jaxopt_bp.objectives.convex import Convex
 from jaxopt_bp.objectives.term import FRUGAL_BYTES, Term
 
 _ROWS_AT_ONCE = 64
@@ -54,7 +53,7 @@ def locate_non_finite(job: Job, params: PyTree, noun: str) -> str | None:
 
 def check_domain(job: Job, params: PyTree) -> None:
     """Refuses a start at which a `loss_fn` makes no finite number of finite outputs and data."""
-    if job.objective is None or not isinstance(job.objective.criterion, Convex):
+    if job.objective is None or not job.objective.criterion.is_general:
         return
     if not all(map(is_known, jax.tree.leaves((params, job.data, job.args)))):
         return

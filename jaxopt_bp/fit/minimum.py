@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 from jaxopt_bp._batching import any_in_batch
-from jaxopt_bp._trees import rounding_unit, scattered_numbers
+from jaxopt_bp._trees import nudges, rounding_unit, scattered_numbers
 from jaxopt_bp.curvature import hessian as hessians
 from jaxopt_bp.curvature.hessian import Function, Hessian, sizes_of
 from jaxopt_bp.curvature.undamped import Undamped
@@ -175,11 +175,10 @@ def _backtrack(
 ) -> tuple[_Place, _Findings]:
     """Measures the rounding, and tries Newton's step and, for kinks, the signs of the slopes."""
     size, column = sizes_of(point), lambda numbers: jnp.asarray(numbers, point.dtype)[:, None]
-    signs = jnp.sign(scattered_numbers((_NUM_NUDGES, len(point)), point.dtype))
     steps = jnp.concatenate(
         [
             jnp.zeros_like(point)[None],
-            4 * eps * point[None] * signs,
+            nudges(point, eps, _NUM_NUDGES),
             column(_NEWTON_FRACTIONS) * hessian.descend(gradient)[None],
             column(_SLOPE_FRACTIONS) * (-jnp.sign(gradient) * size)[None],
         ]

@@ -141,7 +141,7 @@ def _examine(
         in_network=network.members,
         layers=network.layers,
         lenient=lenient,
-        has_kinks=Program(job.full_loss, params).has_kinks,
+        has_kinks=job.loss.has_kinks,
     )
     has_left = judges_best and is_above(state.params, run.loss, params, run.best_loss)
     at_minimum = verdict.at_minimum & jnp.logical_not(has_left)

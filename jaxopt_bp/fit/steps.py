@@ -18,7 +18,6 @@ from jaxopt_bp.fit.job import Job
 from jaxopt_bp.fit.result import Status
 from jaxopt_bp.fit.run import Run, note_best, value_and_grad
 from jaxopt_bp.fit.stopping import RUNNING, TO_BE_CHECKED, decide, total_size
-from jaxopt_bp.objectives.convex import Convex
 
 
 def with_optimizer(job: Job, optimizer: Any, run: Run) -> Job:
@@ -97,8 +96,8 @@ def _full_step(job: Job, before: Run) -> Run:
 
 def _is_onward(job: Job, before: Run, run: Run) -> Any:
     """Whether the new point is the best, even if its loss is not the lowest."""
-    is_convex = job.objective is not None and isinstance(job.objective.criterion, Convex)
-    if job.seeks_fixed_point or not (is_convex and reports_loss(run.state.optimizer)):
+    is_general = job.objective is not None and job.objective.criterion.is_general
+    if job.seeks_fixed_point or not (is_general and reports_loss(run.state.optimizer)):
         return job.seeks_fixed_point
     # The method resolves gains that the rounding of a likelihood's sum hides.
     is_rounding = run.loss - before.loss <= rounding_unit(run.loss) ** 0.5 * jnp.abs(run.loss)

@@ -34,11 +34,12 @@ class Convex(Criterion):
     function: Any = dataclasses.field(default=None, metadata={"static": True})
     is_separable: bool = dataclasses.field(default=False, metadata={"static": True})
     part: int = dataclasses.field(default=0, metadata={"static": True})
+    is_general = True
 
     def bound(self, function: Callable, z: Any, example: PyTree, name: str) -> Convex:
         """For one term's `function`, and outputs and examples of these types."""
-        gradient = Program(lambda z, example: jax.grad(function)(z, example, None), z, example)
-        is_separable = z.size == 1 or gradient.is_elementwise_in(gradient.inputs[0])
+        gradient = lambda z, example: jax.grad(function)(z, example, None)
+        is_separable = z.size == 1 or Program(gradient, z, example).is_elementwise
         if z.size > MOST_COUPLED and not is_separable:
             raise ValueError(
                 f"{name} takes {z.size:,} outputs at once, and its Hessian may couple at most "

@@ -52,10 +52,11 @@ class Criterion(abc.ABC):
 
     Attributes:
       is_likelihood: It is a negative log-likelihood, where others have a noise level to estimate.
+      is_general: Nothing is known of its form, so it may have any sign and no lower bound.
       function_name: What its users call the function that gives the outputs.
     """
 
-    is_likelihood, function_name = True, "outputs_fn"
+    is_likelihood, is_general, function_name = True, False, "outputs_fn"
 
     @abc.abstractmethod
     def value(self, z: jax.Array, example: Any, unit: Any = 1.0) -> jax.Array:

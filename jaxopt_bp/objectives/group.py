@@ -1,7 +1,6 @@
 """One group of an objective: its functions, traced for one example and made a `Term`."""
 
 import dataclasses
-import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -159,26 +158,20 @@ def bind_group(
     leaves: list[jax.Array],
     inputs: tuple[PyTree, PyTree],
     repairs: bool,
-    anchor: PyTree,
 ) -> Term:
-    """`traces` on data and args, as a function of `leaves`, which `rebuild` makes parameters.
-
-    Weights under `stop_gradient` are those at the parameters `anchor`, unless that is None.
-    """
+    """`traces` on data and args, as a function of `leaves`, which `rebuild` makes parameters."""
     data, args = jax.tree.map(jnp.asarray, inputs[0]), inputs[1]
     rows = data if group.per_example else None
     num_rows = 1 if rows is None else count_rows(rows)
+    others = lambda example: (data if rows is None else example, args)
 
     def function(leaves: list[jax.Array], example: PyTree) -> jax.Array:
-        return outputs(rebuild(leaves), example)
-
-    def outputs(params: PyTree, example: PyTree) -> jax.Array:
-        return traces.outputs.holding(anchor, params, data if rows is None else example, args)[0]
+        return traces.outputs(rebuild(leaves), *others(example))[0]
 
     def loss(z: jax.Array, example: PyTree, held: jax.Array | None) -> jax.Array:
         shaped = ravel_real(_blank_outputs(traces.outputs))[1]
-        given = shaped(z), data if rows is None else example, args
-        return cast(Traced, traces.loss).holding(None if held is None else shaped(held), *given)
+        traced = cast(Traced, traces.loss).anchored(None if held is None else shaped(held))
+        return traced(shaped(z), *others(example))
 
     example = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), rows)
     program = Program(function, leaves, example)
@@ -194,8 +187,10 @@ def bind_group(
     term = Term(
         group.name, function, program, criterion, rows, num_rows, weight, is_mappable, repairs
     )
-    holds = anchor is not None and traces.loss is not None and traces.loss.has_weights
-    return term._replace(anchor=functools.partial(outputs, anchor)) if holds else term
+    if traces.outputs.is_anchored and traces.loss is not None and traces.loss.has_weights:
+        anchor = lambda example: traces.outputs.at_anchor(rebuild(leaves), *others(example))[0]
+        return term._replace(anchor=anchor)
+    return term
 
 
 def _output_arrays(outputs: PyTree, name: str) -> list[jax.Array]:

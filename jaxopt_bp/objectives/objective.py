@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_bp._checks import check_range
-from jaxopt_bp._compile import Mixed, Traced, arrays_only, full_precision, jit_arrays
+from jaxopt_bp._compile import Traced, arrays_only, full_precision, jit_arrays
 from jaxopt_bp._data import as_arrays, as_traced
 from jaxopt_bp._derivatives import may_need_repair
 from jaxopt_bp._trees import (
@@ -50,8 +50,6 @@ class Objective:
     reduction: str = dataclasses.field(metadata=_STATIC)
     # A copy made by `traced` has these in place of its functions.
     traces: tuple[Traces, ...] = ()
-    # The parameters at which its weights under `stop_gradient` are held, if they are.
-    anchor: Mixed | None = None
     # As in `Term`, and its `losses`.
     repairs: bool = dataclasses.field(default=False, metadata=_STATIC)
     budget: int = dataclasses.field(default=WHOLE_BYTES, metadata=_STATIC)
@@ -141,8 +139,10 @@ class Objective:
 
     def anchored(self, params: PyTree) -> Objective:
         """A traced objective whose weights stay as they are at `params`, or with None do not."""
-        anchor = None if params is None else arrays_only(params)
-        return dataclasses.replace(self, anchor=Mixed(anchor)) if self.has_weights else self
+        if not self.has_weights:
+            return self
+        traces = (each._replace(outputs=each.outputs.anchored(params)) for each in self.traces)
+        return dataclasses.replace(self, traces=tuple(traces))
 
     def traced(
         self, params: PyTree, parts: list[PyTree], args: PyTree, precision: Any = full_precision
@@ -207,11 +207,8 @@ class Objective:
         terms = []
         entries = zip(self.groups, self.traces, self.weights, parts, strict=True)
         for group, traces, weight, part in entries:
-            count, how = (
-                traces.outputs.output_types[1].tree,
-                (self.repairs, self.anchor and self.anchor.tree),
-            )
-            term = bind_group(group, traces, self.criterion, rebuild, leaves, (part, args), *how)
+            inputs, count = (part, args), traces.outputs.output_types[1].tree
+            term = bind_group(group, traces, self.criterion, rebuild, leaves, inputs, self.repairs)
             weight = jnp.asarray(weight, term.weight.dtype)
             if self.reduction == "mean":
                 weight /= float(term.num_rows * self.criterion.num_terms(count))

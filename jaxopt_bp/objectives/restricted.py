@@ -49,20 +49,16 @@ class Restricted:
     Attributes:
       repairs: A plain function's derivatives are repaired. An objective knows that itself.
       box: The bounds on the trainable parameters, or None. Held elements have no derivative.
-      anchor: The full parameters at which a plain function's weights are held, or None.
     """
 
     loss: Objective | Traced
     set_aside: SetAside
     repairs: bool = dataclasses.field(default=False, metadata=_STATIC)
     box: Box | None = None
-    anchor: Mixed | None = None
 
     def __call__(self, params: PyTree, data: PyTree = None, args: PyTree = None) -> jax.Array:
         leaves, structure = jax.tree.flatten(params if self.box is None else self.box.fixed(params))
-        loss: Any = self.loss
-        loss = loss if self.anchor is None else functools.partial(loss.holding, self.anchor.tree)
-        function = lambda leaves: loss(self.complete(structure.unflatten(leaves)), data, args)
+        function = lambda leaves: self.loss(self.complete(structure.unflatten(leaves)), data, args)
         if self.repairs:
             return repairing(function, leaves, find_modes(function, leaves))
         return function(leaves)
@@ -74,14 +70,18 @@ class Restricted:
     def has_weights(self) -> bool:
         return self.loss.has_weights
 
+    @property
+    def has_kinks(self) -> bool:
+        """Whether the user's code has an operation whose slope can jump."""
+        traces = jax.tree.leaves(self.loss, is_leaf=lambda node: isinstance(node, Traced))
+        return any(isinstance(each, Traced) and each.read()[0].has_kinks for each in traces)
+
     def anchored(self, params: PyTree) -> Restricted:
         """As `Objective.anchored`, for the trainable parameters."""
         if not self.has_weights:
             return self
         full = None if params is None else self.complete(params)
-        if isinstance(self.loss, Objective):
-            return dataclasses.replace(self, loss=self.loss.anchored(full))
-        return dataclasses.replace(self, anchor=Mixed(full))
+        return dataclasses.replace(self, loss=self.loss.anchored(full))
 
     def for_update(self, *_: Any, **keywords: Any) -> tuple[Restricted, dict[str, Any]]:
         return self, keywords

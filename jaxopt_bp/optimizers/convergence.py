@@ -15,10 +15,9 @@ import numpy as np
 
 from jaxopt_bp._batching import shortcut
 from jaxopt_bp._report import StepInfo
-from jaxopt_bp._trees import reduce_together, rounding_unit, scattered_numbers
+from jaxopt_bp._trees import nudges, reduce_together, rounding_unit
 from jaxopt_bp.curvature import Factor, LinearModel, Pivots, SolverState, System
 from jaxopt_bp.curvature.solvers.contract import LEAST_PIVOT
-from jaxopt_bp.objectives.convex import Convex
 from jaxopt_bp.optimizers.corrections import Trial
 from jaxopt_bp.optimizers.least_squares import Regularization, reported_loss
 
@@ -152,7 +151,7 @@ class ConvergenceTest:
         else:
             determined = False
         determined |= self._is_exact
-        if isinstance(model.problem.objective.criterion, Convex):
+        if model.problem.objective.criterion.is_general:
             # With `predicted` in it, the branch comes after every other sum over devices.
             is_due, straight = (check == 0) & ~jnp.isnan(predicted), model.plan.straight
             determined &= shortcut(is_due, self._is_sound, lambda: False, straight=straight)
@@ -168,10 +167,7 @@ class ConvergenceTest:
         loss = level + model.offset
         is_negligible = level <= eps**0.5 * jnp.abs(loss)
         is_fitted = is_negligible | ((loss >= 0) & (loss <= 10 * level))
-        nudge = (
-            4 * eps * model.point * jnp.sign(scattered_numbers(model.point.shape, self._loss.dtype))
-        )
-        noise = jnp.abs(model.evaluate(nudge)[0] - model.origin)
+        noise = jnp.abs(model.evaluate(nudges(model.point, eps, 1)[0])[0] - model.origin)
         is_fine = self._last_digits <= eps ** (2 / 3) * self._loss
         return jnp.where(is_fine, noise <= _SURE_GAIN * self._loss, is_fitted)
 

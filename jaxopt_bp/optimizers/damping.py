@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxopt_bp._trees import PyTree, reduce_together, working_dtype
 from jaxopt_bp.curvature import LinearModel
 from jaxopt_bp.linesearch.vectors import size
-from jaxopt_bp.objectives.convex import Convex
 
 SCHEDULES = ("gain_ratio", "marquardt")
 # The stages of a `Scaling`.
@@ -57,8 +56,8 @@ class Scaling(NamedTuple):
         sizes = jnp.maximum(jnp.abs(model.point), jnp.abs(model.from_step(self.start)))
         # Under a μ that never falls far, a parameter damped for being small would stay small.
         # A likelihood's coefficients start at zero, and many belong near it.
-        is_convex = isinstance(model.problem.objective.criterion, Convex)
-        sizes = None if minibatch or (is_convex and not model.layout.is_network) else sizes
+        is_general = model.problem.objective.criterion.is_general
+        sizes = None if minibatch or (is_general and not model.layout.is_network) else sizes
         if model.layout.is_network:
             scales = _network_scales(model, diagonal, norms, sizes)
         else:

@@ -15,7 +15,6 @@ from jaxopt_bp._report import StepInfo
 from jaxopt_bp._trees import PyTree, working_dtype
 from jaxopt_bp.curvature import LinearModel, Share, bind, find_hardware, linearize, make_plan
 from jaxopt_bp.curvature.sharding import Devices, on_devices, place_like
-from jaxopt_bp.objectives.convex import Convex
 from jaxopt_bp.objectives.restricted import find_objective
 from jaxopt_bp.optimizers.frozen import free_leaves
 
@@ -110,7 +109,7 @@ def on_linear_model[S](
     shared = call._replace(keywords={}, grad=None), keywords.get("args"), operands
     updates, state = on_devices(run, objective, params, keywords.get("data"), shared)
     updates = place_like(updates, params)
-    if objective.has_weights or isinstance(objective.criterion, Convex):
+    if objective.has_weights or objective.criterion.is_general:
         state = _with_true_loss(state, call, params, updates)
     return updates, state
 

@@ -137,7 +137,7 @@ def test_only_what_changes_the_function_is_a_weight(function, has_weights):
     x = jnp.array([1.0, 2.0, 4.0])
     traced = Traced(function, x)
     assert traced.has_weights == has_weights
-    assert np.allclose(traced.holding(2 * x, x), function(x)) != has_weights
+    assert np.allclose(traced.anchored(2 * x)(x), function(x)) != has_weights
 
 
 def test_a_parameter_that_is_frozen_by_it_is_no_weight():

@@ -15,7 +15,6 @@ from jaxopt_bp.curvature.structure import rows as row_ops
 from jaxopt_bp.curvature.structure.layers import Layer, num_vectors
 from jaxopt_bp.curvature.structure.layout import Layout
 from jaxopt_bp.curvature.structure.rows import Rows
-from jaxopt_bp.objectives.convex import Convex
 from jaxopt_bp.objectives.criteria import Squares
 from jaxopt_bp.objectives.term import Term
 
@@ -77,7 +76,7 @@ class Jacobian:
     ) -> Rows | None:
         """Sets the outputs and the root there, and returns the rows if it `keeps` them."""
         rows = None
-        if isinstance(self.term.criterion, Convex):
+        if self.term.criterion.is_general:
             self.outputs = self.outputs_at(self.layout.leaves)
             self.term = self.term.expanded(self.outputs)
             rows = all_rows()[0] if keeps else None
