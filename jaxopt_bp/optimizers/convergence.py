@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxopt_bp._batching import shortcut
 from jaxopt_bp._report import StepInfo
 from jaxopt_bp._trees import nudges, reduce_together, rounding_unit
 from jaxopt_bp.curvature import Factor, LinearModel, Pivots, SolverState, System
 from jaxopt_bp.curvature.solvers.contract import LEAST_PIVOT
-from jaxopt_bp.optimizers.corrections import Trial
+from jaxopt_bp.optimizers.corrections import Trial, evaluate
 from jaxopt_bp.optimizers.least_squares import Regularization, reported_loss
 
 # The phases of an update. From 0 on they count the test's checks, until it ends in one of two ways.
@@ -138,7 +139,11 @@ class ConvergenceTest:
             is_weak = ~(curvatures * model.point**2 > _DETERMINED * self.rounding)
             # Where a parameter has lost its effect, its step is long enough to meet any bound.
             is_weak |= False if factor.free is None else ~factor.free
-            return ~jnp.any(regularization.masked(is_weak)) & ~factor.pivots.singular
+            is_weak, is_regular = regularization.masked(is_weak), ~factor.pivots.singular
+            if model.problem.objective.criterion.is_general:
+                is_due = is_regular & (check == 0) & is_slight(predicted, self.rounding, self._loss)
+                is_weak = self._without_walls(factor, is_weak, is_due)
+            return ~jnp.any(is_weak) & is_regular
 
         if model.layout.is_network:
             # Some units of a good network are idle, but not most, and no whole layer.
@@ -156,6 +161,27 @@ class ConvergenceTest:
             is_due, straight = (check == 0) & ~jnp.isnan(predicted), model.plan.straight
             determined &= shortcut(is_due, self._is_sound, lambda: False, straight=straight)
         return determined | regularization.is_outside
+
+    def _without_walls(self, factor: Factor, is_weak: jax.Array, is_due: jax.Array) -> jax.Array:
+        """Clears the weak parameters, up to one on whose two sides the loss does not rise as said.
+
+        Most regressions have a coefficient near zero, which would otherwise cost them the verdict.
+        """
+        model, wall = self._model, _DETERMINED * self.rounding
+        nothing, places = optax.tree.zeros_like(model.residuals), jnp.arange(len(is_weak))
+
+        def try_next(carry: tuple) -> tuple:
+            is_weak, side, _ = carry
+            is_moved = places == jnp.argmax(is_weak)
+            # The others adapt, so that this is the cheapest way to move that parameter.
+            step = factor.solve(nothing, -is_moved.astype(wall.dtype))
+            step *= side * jnp.sqrt(wall / jnp.sum(step, where=is_moved))
+            rise = -evaluate(model, self._regularization, jnp.nan_to_num(step))[0].gain
+            is_wall = (rise > wall / 2) & (rise < 2 * wall)
+            return is_weak & ~(is_moved & is_wall & (side < 0)), -side, is_wall
+
+        goes_on = lambda carry: carry[2] & jnp.any(carry[0])
+        return jax.lax.while_loop(goes_on, try_next, (is_weak, jnp.ones_like(wall), is_due))[0]
 
     def _is_sound(self) -> jax.Array:
         """Whether more than rounding has stopped a `convex_loss`, which may have no lower bound.
