@@ -40,6 +40,7 @@ class LinearModel:
       loss: The loss at `point`. A `convex_loss` may have any sign, so its level stands in for it.
       origin: What `evaluate` gives for no step: `loss`, less that level, which would cost digits.
       offset: What the user's loss has beyond `to_loss(loss)`.
+      hides_saddles: The criterion curves downwards somewhere, which JᵀJ cannot show.
       data_loss: The loss without weight decay.
       residuals: The u of each.
       gradient: Jᵀu, which leaves out weight decay.
@@ -76,8 +77,10 @@ class LinearModel:
         penalty = self._penalty(layout.leaves)
         self.loss = self.origin = self.data_loss + penalty
         self.offset: Any = 0.0
+        self.hides_saddles: Any = False
         if problem.objective.criterion.is_general:
-            level, true_loss = devices.total(each.expansion_totals() for each in self.jacobians)
+            level, true_loss, bent = devices.total(j.expansion_totals() for j in self.jacobians)
+            self.hides_saddles = bent > 0
             self.data_loss = level / self.residual_unit / self.residual_unit
             self.origin, self.offset = jnp.zeros_like(self.loss) + penalty, true_loss - level
             self.loss = self.data_loss + penalty

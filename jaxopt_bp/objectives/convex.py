@@ -51,19 +51,24 @@ class Convex(Criterion):
     def value(self, z: jax.Array, example: Any, unit: Any = 1.0) -> jax.Array:
         return self.function(z, example, None) / unit / unit
 
-    def root(self, z: jax.Array, example: Any, floor: Any = 0.0) -> Root:
-        """It keeps the size of the Hessian's diagonal, from `floor` up, whatever else goes."""
+    def root(self, z: jax.Array, example: Any) -> Root:
+        return self._root(z, example, 0.0)[0]
+
+    def _root(self, z: jax.Array, example: Any, floor: Any) -> tuple[Root, Any]:
+        """With whether the Hessian is indefinite. Its diagonal keeps its size, from `floor` up."""
         if self.is_separable:
             half = jax.grad(lambda z: jnp.sum(self.slopes(z, example)))(z) / 2
         else:
             half = jax.hessian(self.value)(z, example) / 2
         half = jnp.nan_to_num(half, posinf=0, neginf=0)
         if self.part:
-            return _positive_part(self.part * half)
-        scale = jnp.sqrt(jnp.maximum(jnp.abs(half if self.is_separable else jnp.diag(half)), floor))
+            return _positive_part(self.part * half), False
+        diagonal = half if self.is_separable else jnp.diag(half)
+        scale, is_concave = jnp.sqrt(jnp.maximum(jnp.abs(diagonal), floor)), diagonal < -floor
         if self.is_separable:
-            return Root(scale)
-        return Root(scale, None, *_definite_factor(_correlations(half, scale)))
+            return Root(scale), jnp.any(is_concave)
+        *factors, is_whole = _definite_factor(_correlations(half, scale))
+        return Root(scale, None, *factors), jnp.any(is_concave) | ~is_whole
 
     def expansions(self, outputs: jax.Array, rows: PyTree) -> Expansion:
         """Around `outputs`, which have a row for each example."""
@@ -75,17 +80,17 @@ class Convex(Criterion):
         def one(z: jax.Array, example: Any, slopes: Any, size: Any) -> tuple:
             # A slope needs some curvature to be divided by, so that the gradient stays whole.
             floor = jnp.maximum(slopes / size * slopes / (4 * REACH), _least_curvature(z))
-            root = self.root(z, example, floor)
+            root, is_indefinite = self._root(z, example, floor)
             level = jnp.sum(root.residuals(slopes) ** 2)
-            return root, jnp.fmin(level, size)
+            return root, jnp.fmin(level, size), is_indefinite
 
         columns = outputs, rows, slopes, sizes
         block = _NUMBERS_AT_ONCE // outputs.shape[1] ** 2
         if self.is_separable or len(outputs) <= block:
-            root, level = jax.vmap(one)(*columns)
+            found = jax.vmap(one)(*columns)
         else:
-            root, level = jax.lax.map(lambda each: one(*each), columns, batch_size=block)
-        return Expansion(rows, outputs, values, slopes, root, level)
+            found = jax.lax.map(lambda each: one(*each), columns, batch_size=block)
+        return Expansion(rows, outputs, values, slopes, *found)
 
 
 class Expansion(NamedTuple):
@@ -97,6 +102,7 @@ class Expansion(NamedTuple):
     Attributes:
       level: How far the expansion falls, within reason. It stands for the loss of a least-squares
         problem, which it is for squares, and is never negative.
+      is_indefinite: The root hides a direction in which the loss curves downwards.
     """
 
     example: PyTree
@@ -105,6 +111,7 @@ class Expansion(NamedTuple):
     slopes: jax.Array
     root: Root
     level: jax.Array
+    is_indefinite: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,8 +154,8 @@ def _correlations(matrix: jax.Array, scale: jax.Array) -> jax.Array:
     return matrix * inverse[:, None] * inverse[None]
 
 
-def _definite_factor(correlations: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """U and U⁻ᵀ, for a UᵀU with ones on its diagonal and the rest as given, or else dropped.
+def _definite_factor(correlations: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """U and U⁻ᵀ for a UᵀU with ones on its diagonal, and whether the rest is kept or dropped.
 
     For a mean and a variance, dropping it comes close to Fisher's information.
     """
@@ -157,8 +164,9 @@ def _definite_factor(correlations: jax.Array) -> tuple[jax.Array, jax.Array]:
     # This keeps a singular matrix from failing by rounding.
     shrunk = (1 - 16 * size * float(jnp.finfo(dtype).eps)) * correlations
     both = _cholesky(jnp.where(identity > 0, 1, shrunk))
-    both = jnp.where(jnp.all(jnp.isfinite(both)), both, jnp.tile(identity, 2))
-    return jnp.triu(both[:, :size]), both[:, size:]
+    is_whole = jnp.all(jnp.isfinite(both))
+    both = jnp.where(is_whole, both, jnp.tile(identity, 2))
+    return jnp.triu(both[:, :size]), both[:, size:], is_whole
 
 
 def _cholesky(matrix: jax.Array) -> jax.Array:

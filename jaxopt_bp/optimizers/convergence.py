@@ -153,6 +153,7 @@ class ConvergenceTest:
             determined = shortcut(check == 0, each_matters, lambda: False, straight=is_cheap)
             # If it stalls after a large promise, that is a kink or a loss that rounding has ruined.
             determined &= jnp.abs(predicted) <= _SURE_GAIN * self._loss
+            determined &= jnp.logical_not(model.hides_saddles)
         else:
             determined = False
         determined |= self._is_exact

@@ -210,6 +210,23 @@ def test_a_likelihood_that_rounding_has_ruined_is_no_success(x32):
         assert not result.success or result.loss > 1000
 
 
+def test_a_saddle_that_the_definite_matrix_hides_is_no_success():
+    y = np.random.default_rng(0).normal([7, 13], 1, (100, 2)).ravel()
+    mixture = bp.convex_loss(lambda p, _: p, lambda p, y: -jax.nn.logsumexp(-((y - p) ** 2) / 2))
+    result = bp.fit(mixture, jnp.ones(2), y)
+    assert result.success
+    assert_allclose(np.sort(result.params), [7, 13], atol=0.3)
+
+
+def test_a_coefficient_near_zero_is_determined_and_one_that_runs_off_is_not(x32):
+    x, y = regression_data("logistic", (2000, 4, 0, 0), 0)
+    loss = bp.convex_loss(predictor, LOSSES["logistic"])
+    x[:, 3] = np.arange(2000) % 2
+    assert bp.fit(loss, jnp.zeros(4), (x, y)).state.optimizer.info.at_minimum
+    x[:, 3], y[:10] = np.arange(2000) < 10, 1
+    assert not bp.fit(loss, jnp.zeros(4), (x, y)).success
+
+
 def test_an_exact_fit_is_a_success():
     outputs = lambda layers, row: forward(layers, row[0])[0]
     data = rows(5, 2), np.arange(1.0, 6)

@@ -87,9 +87,12 @@ class Jacobian:
         self._root = jax.vmap(self.term.criterion.root, (1, 0), -1)(self.outputs, self.term.rows)
         return rows
 
-    def expansion_totals(self) -> tuple[jax.Array, jax.Array]:
-        """Of a `Convex` term, the level and the true loss."""
-        return self._total(self.term.rows.level), self._total(self.term.rows.value)
+    def expansion_totals(self) -> list[jax.Array]:
+        """Of a `Convex` term: the level, the true loss, and the weight of indefinite examples."""
+        rows = self.term.rows
+        return [
+            *map(self._total, (rows.level, rows.value, rows.is_indefinite.astype(rows.level.dtype)))
+        ]
 
     def judge(self, outputs: jax.Array, unit: Any) -> tuple[jax.Array, jax.Array]:
         """The loss of `outputs` over unit², and their residuals over `unit`, whitened as here."""
