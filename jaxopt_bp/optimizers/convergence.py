@@ -153,11 +153,12 @@ class ConvergenceTest:
             determined = shortcut(check == 0, each_matters, lambda: False, straight=is_cheap)
             # If it stalls after a large promise, that is a kink or a loss that rounding has ruined.
             determined &= jnp.abs(predicted) <= _SURE_GAIN * self._loss
-            determined &= jnp.logical_not(model.hides_saddles)
         else:
             determined = False
         determined |= self._is_exact
         if model.problem.objective.criterion.is_general:
+            # No slope at all may be a plateau. A network's ending gets no closer look.
+            determined &= (self._loss > 0) & (model.layout.is_network | ~model.hides_saddles)
             # With `predicted` in it, the branch comes after every other sum over devices.
             is_due, straight = (check == 0) & ~jnp.isnan(predicted), model.plan.straight
             determined &= shortcut(is_due, self._is_sound, lambda: False, straight=straight)

@@ -210,12 +210,25 @@ def test_a_likelihood_that_rounding_has_ruined_is_no_success(x32):
         assert not result.success or result.loss > 1000
 
 
+@pytest.mark.slow
 def test_a_saddle_that_the_definite_matrix_hides_is_no_success():
     y = np.random.default_rng(0).normal([7, 13], 1, (100, 2)).ravel()
     mixture = bp.convex_loss(lambda p, _: p, lambda p, y: -jax.nn.logsumexp(-((y - p) ** 2) / 2))
     result = bp.fit(mixture, jnp.ones(2), y)
     assert result.success
     assert_allclose(np.sort(result.params), [7, 13], atol=0.3)
+
+
+@pytest.mark.slow
+def test_a_start_without_any_slope_is_no_success_unless_it_is_left():
+    x, y = rows(50, 1), 100 + np.random.default_rng(0).normal(size=50)
+    tukey = lambda z, row: 1 - jnp.maximum(1 - ((z - row[1]) / 4.7) ** 2, 0) ** 3
+    located = bp.fit(bp.convex_loss(lambda centre, _: centre, tukey), 1.0, (x, y))
+    assert not located.success or located.params == pytest.approx(100, abs=0.5)
+    outputs = lambda layers, row: forward(layers, row[0])[0]
+    assert not bp.fit(bp.convex_loss(outputs, tukey), network((1, 8, 1)), (x, y)).success
+    wells = bp.fit(bp.convex_loss(lambda p: p - 3, lambda z: (z**2 - 1) ** 2), 3.0)
+    assert wells.success and wells.loss == pytest.approx(0, abs=1e-12)
 
 
 def test_a_coefficient_near_zero_is_determined_and_one_that_runs_off_is_not(x32):
