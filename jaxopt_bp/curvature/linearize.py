@@ -41,6 +41,7 @@ class LinearModel:
       origin: What `evaluate` gives for no step: `loss`, less that level, which would cost digits.
       offset: What the user's loss has beyond `to_loss(loss)`.
       hides_saddles: The criterion curves downwards somewhere, which JᵀJ cannot show.
+      is_flat: It has neither slope nor curvature at any example.
       data_loss: The loss without weight decay.
       residuals: The u of each.
       gradient: Jᵀu, which leaves out weight decay.
@@ -78,9 +79,10 @@ class LinearModel:
         self.loss = self.origin = self.data_loss + penalty
         self.offset: Any = 0.0
         self.hides_saddles: Any = False
+        self.is_flat: Any = False
         if problem.objective.criterion.is_general:
-            level, true_loss, bent = devices.total(j.expansion_totals() for j in self.jacobians)
-            self.hides_saddles = bent > 0
+            level, true_loss, *counts = devices.total(j.expansion_totals() for j in self.jacobians)
+            self.hides_saddles, self.is_flat = counts[0] > 0, counts[1] == 0
             self.data_loss = level / self.residual_unit / self.residual_unit
             self.origin, self.offset = jnp.zeros_like(self.loss) + penalty, true_loss - level
             self.loss = self.data_loss + penalty

@@ -157,6 +157,8 @@ def examine(
     influence = effect + jnp.abs(gradient) * size
     is_idle = (influence <= eps * place.tolerance) & in_network
     is_plateau = found.is_lost | (2 * jnp.sum(is_idle) > jnp.sum(free & in_network))
+    # Some parameters may never have an effect, but not all.
+    is_plateau |= jnp.any(found.without_effect) & jnp.all((influence == 0) | ~free)
     for layer in layers:
         is_plateau |= jnp.all(influence[layer] <= eps * jnp.abs(place.loss))
     is_plateau &= jnp.abs(place.loss) > place.noise

@@ -82,7 +82,8 @@ class Convex(Criterion):
             floor = jnp.maximum(slopes / size * slopes / (4 * REACH), _least_curvature(z))
             root, is_indefinite = self._root(z, example, floor)
             level = jnp.sum(root.residuals(slopes) ** 2)
-            return root, jnp.fmin(level, size), is_indefinite
+            is_flat = jnp.all(root.scale**2 <= 2 * _least_curvature(z))
+            return root, jnp.fmin(level, size), is_indefinite, ~is_flat
 
         columns = outputs, rows, slopes, sizes
         block = _NUMBERS_AT_ONCE // outputs.shape[1] ** 2
@@ -103,6 +104,7 @@ class Expansion(NamedTuple):
       level: How far the expansion falls, within reason. It stands for the loss of a least-squares
         problem, which it is for squares, and is never negative.
       is_indefinite: The root hides a direction in which the loss curves downwards.
+      has_effect: The loss has some slope or curvature here.
     """
 
     example: PyTree
@@ -112,6 +114,7 @@ class Expansion(NamedTuple):
     root: Root
     level: jax.Array
     is_indefinite: jax.Array
+    has_effect: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)

@@ -157,8 +157,8 @@ class ConvergenceTest:
             determined = False
         determined |= self._is_exact
         if model.problem.objective.criterion.is_general:
-            # No slope at all may be a plateau. A network's ending gets no closer look.
-            determined &= (self._loss > 0) & (model.layout.is_network | ~model.hides_saddles)
+            # A network's ending gets no closer look, and a learnt variance is always indefinite.
+            determined &= ~model.is_flat & (model.layout.is_network | ~model.hides_saddles)
             # With `predicted` in it, the branch comes after every other sum over devices.
             is_due, straight = (check == 0) & ~jnp.isnan(predicted), model.plan.straight
             determined &= shortcut(is_due, self._is_sound, lambda: False, straight=straight)

@@ -88,11 +88,10 @@ class Jacobian:
         return rows
 
     def expansion_totals(self) -> list[jax.Array]:
-        """Of a `Convex` term: the level, the true loss, and the weight of indefinite examples."""
+        """Of a `Convex` term: the level, the true loss, and the weighted count of each flag."""
         rows = self.term.rows
-        return [
-            *map(self._total, (rows.level, rows.value, rows.is_indefinite.astype(rows.level.dtype)))
-        ]
+        columns = rows.level, rows.value, rows.is_indefinite, rows.has_effect
+        return [self._total(column.astype(rows.level.dtype)) for column in columns]
 
     def judge(self, outputs: jax.Array, unit: Any) -> tuple[jax.Array, jax.Array]:
         """The loss of `outputs` over unit², and their residuals over `unit`, whitened as here."""
