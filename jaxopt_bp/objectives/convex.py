@@ -158,9 +158,10 @@ def _correlations(matrix: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def _definite_factor(correlations: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """U and U⁻ᵀ for a UᵀU with ones on its diagonal, and whether the rest is kept or dropped.
+    """U and U⁻ᵀ for a UᵀU with ones on its diagonal, and whether it keeps the rest.
 
-    For a mean and a variance, dropping it comes close to Fisher's information.
+    An indefinite matrix loses it. For a mean and a variance that comes close to Fisher's
+    information.
     """
     size, dtype = len(correlations), correlations.dtype
     identity = jnp.eye(size, dtype=dtype)

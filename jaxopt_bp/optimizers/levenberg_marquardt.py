@@ -435,10 +435,11 @@ class _Attempts:
         accepted, is_lost = gain > 0, predicted <= self.test.rounding
         ratio = jnp.where(is_lost, 1, gain / predicted)
         is_easy = is_lost | ((proposal.uncorrected > 0.75 * predicted) & self.settings.corrects)
-        was_halved = (proposal.fraction < 1) & ~is_lost
-        down = rules.after_success(schedule, multiple, ratio, is_easy, was_halved)
         if schedule == "minibatch":
             down = rules.after_retries(search.attempts)
+        else:
+            was_halved = (proposal.fraction < 1) & ~is_lost
+            down = rules.after_success(schedule, multiple, ratio, is_easy, was_halved)
         up = jnp.where(is_lost, 1, rules.after_rejection(schedule, multiple, search.attempts))
         change = jnp.real(jnp.where(accepted, down, up)).astype(gain.dtype)
 
